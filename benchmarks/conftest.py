@@ -1,0 +1,106 @@
+"""Times each op beside its peers, and ends the run with a table of ratios."""
+
+import os
+import platform
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+import torch
+
+OURS = "yolo_fast"
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+RESULTS = pytest.StashKey[dict]()
+
+
+class CudaClock:
+    """Seconds as the GPU's stream counts them, from CUDA events."""
+
+    __name__ = "cuda_events"
+
+    def __init__(self):
+        self.last, self.seconds = None, 0.0
+
+    def __call__(self):
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        event.synchronize()
+        self.seconds += self.last.elapsed_time(event) / 1000 if self.last else 0.0
+        self.last = event
+        return self.seconds
+
+
+def pytest_configure(config):
+    config.stash[RESULTS] = defaultdict(dict)
+    config.option.benchmark_quiet = True  # the table of ratios stands in for a table a case
+
+
+def pytest_collection_modifyitems(items):
+    clock = CudaClock()
+    for item in items:
+        if "measure" in item.fixturenames:
+            on_gpu = hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda"
+            timer = clock if on_gpu else time.perf_counter
+            item.add_marker(pytest.mark.benchmark(timer=timer, min_time=1e-3, max_time=0.3, min_rounds=3))
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    if not os.environ.get("YOLO_FAST_DATA"):
+        pytest.skip("needs the test data: set YOLO_FAST_DATA")
+    return Path(os.environ["YOLO_FAST_DATA"])
+
+
+@pytest.fixture
+def measure(benchmark, request):
+    """``measure(case, contender, call)`` times ``call()``, whose answer the test has checked.
+
+    The contender ``"yolo_fast"`` is what the others in its case are compared with. ``graph=True`` times
+    replays of the call as a CUDA graph.
+    """
+
+    def run(case, contender, call, graph=False):
+        call()
+        if graph:
+            captured = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(captured):
+                call()
+            call = captured.replay
+        benchmark.group = case
+        benchmark.extra_info["contender"] = contender
+        benchmark(call)
+        if benchmark.stats:
+            request.config.stash[RESULTS][case][contender] = benchmark.stats.stats
+
+    return run
+
+
+def show_time(seconds):
+    return f"{seconds * 1e6:,.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:,.2f} ms"
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter, config):
+    results = config.stash[RESULTS]
+    if not results:
+        return
+    write = terminalreporter.write_line
+    terminalreporter.section("median time, its interquartile range, and its ratio to yolo_fast")
+    gpu = f", {torch.cuda.get_device_name()}" if "cuda" in DEVICES else ""
+    cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    write(f"torch {torch.__version__}, {cpu}{gpu}")
+    for case, contenders in results.items():
+        write(case)
+        for name, stats in contenders.items():
+            ratio = (
+                f"{stats.median / contenders[OURS].median:9.2f}x"
+                if OURS in contenders and name != OURS
+                else ""
+            )
+            write(f"    {name:<34}{show_time(stats.median):>14} {stats.iqr / stats.median:>5.0%}{ratio}")

@@ -1,0 +1,7 @@
+// One set of bindings, linked into a module for each instruction set and into the CUDA module.
+#include "bindings/casters.h"
+
+PYBIND11_MODULE(kernels, module) {
+  module.attr("source_hash") = yf::kSourceHash;
+  module.def("probe", &yf::probe);
+}

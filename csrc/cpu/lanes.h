@@ -1,0 +1,224 @@
+// Lanes on the CPU: a team is one thread, and its lanes are those of a SIMD register.
+//
+// Code written on this interface also runs on a GPU (cuda/lanes.h), where a team is a warp. So all lanes
+// of a team take the same branches, combine masks with & | and !, and leave single writes to the leader.
+#pragma once
+
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
+#include "scalar.h"
+
+namespace yf {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+using Mask = Ints;  // what a comparison gives: -1 or 0
+
+constexpr uint32_t kAllLanes = (1u << kLanes) - 1;
+
+YF_INLINE Floats splat(float x) { return x - Floats{}; }
+YF_INLINE Ints splat(int32_t x) { return x - Ints{}; }
+YF_INLINE Ints to_bits(Floats x) { return (Ints)x; }
+YF_INLINE Floats from_bits(Ints x) { return (Floats)x; }
+YF_INLINE Floats to_float(Ints x) { return __builtin_convertvector(x, Floats); }
+YF_INLINE Ints truncate(Floats x) { return __builtin_convertvector(x, Ints); }
+YF_INLINE Floats abs(Floats x) { return from_bits(to_bits(x) & 0x7fffffff); }
+
+YF_INLINE Ints lane_index() {
+  static constexpr int32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  Ints index;
+  memcpy(&index, kIndices, sizeof index);
+  return index;
+}
+
+YF_INLINE bool is_leader() { return true; }
+YF_INLINE void sync_lanes() {}
+YF_INLINE float at_lane(Floats x, int lane) { return x[lane]; }
+YF_INLINE int32_t at_lane(Ints x, int lane) { return x[lane]; }
+
+#if defined(__AVX512F__)
+YF_INLINE uint32_t lane_bits(Mask mask) { return _mm512_movepi32_mask((__m512i)mask); }
+YF_INLINE Floats sqrt(Floats x) { return _mm512_maskz_sqrt_ps(kAllLanes, x); }
+YF_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+#elif defined(__AVX2__)
+YF_INLINE uint32_t lane_bits(Mask mask) { return _mm256_movemask_ps((__m256)mask); }
+YF_INLINE Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
+YF_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+#else
+YF_INLINE uint32_t lane_bits(Mask mask) {
+#ifdef __SSE2__
+  return _mm_movemask_ps((__m128)mask);
+#else
+  return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
+#endif
+}
+YF_INLINE Floats sqrt(Floats x) { return Floats{sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])}; }
+YF_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+#endif
+
+YF_INLINE int lowest_bit(uint32_t bits) { return __builtin_ctz(bits); }
+YF_INLINE int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
+
+// Lane i gets lane i ^ kDistance.
+template <int kDistance, class V>
+YF_INLINE V swap_lanes(V x) {
+#ifdef __clang__
+  V swapped;
+  for (int i = 0; i < kLanes; ++i) swapped[i] = x[i ^ kDistance];
+  return swapped;
+#else
+  return __builtin_shuffle(x, lane_index() ^ kDistance);
+#endif
+}
+
+// Combines all lanes in a fixed order.
+template <int kDistance = kLanes / 2, class V, class Combine>
+YF_INLINE auto fold_lanes(V x, Combine combine) {
+  if constexpr (kDistance == 0) {
+    return +x[0];
+  } else {
+    return fold_lanes<kDistance / 2>(combine(x, swap_lanes<kDistance>(x)), combine);
+  }
+}
+
+namespace detail {
+
+// Rare layouts go lane by lane, out of line, which keeps the kernels small.
+__attribute__((noinline)) inline Floats load_each(Data data, int64_t offset, int64_t stride, uint32_t bits) {
+  Floats x{};
+  for (; bits; bits &= bits - 1) x[lowest_bit(bits)] = get(data, offset + lowest_bit(bits) * stride);
+  return x;
+}
+
+__attribute__((noinline)) inline void store_each(Data data, int64_t offset, int64_t stride, uint32_t bits,
+                                                 Floats x) {
+  for (; bits; bits &= bits - 1) put(data, offset + lowest_bit(bits) * stride, x[lowest_bit(bits)]);
+}
+
+}  // namespace detail
+
+// Lane i reads from[i] where the mask is set, and is 0 elsewhere.
+YF_INLINE Floats load(const float* from, Mask mask) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps(lane_bits(mask), from);
+#elif defined(__AVX2__)
+  return _mm256_maskload_ps(from, (__m256i)mask);
+#else
+  Floats x{};
+  if (lane_bits(mask) == kAllLanes) {
+    memcpy(&x, from, sizeof x);
+  } else {
+    for (int i = 0; i < kLanes; ++i) {
+      if (mask[i]) memcpy(reinterpret_cast<float*>(&x) + i, from + i, sizeof(float));
+    }
+  }
+  return x;
+#endif
+}
+
+YF_INLINE void store(float* to, Mask mask, Floats x) {
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, lane_bits(mask), x);
+#else
+  uint32_t bits = lane_bits(mask);
+  if (bits == kAllLanes) {
+    memcpy(to, &x, sizeof x);
+    return;
+  }
+  for (; bits; bits &= bits - 1) {
+    memcpy(to + lowest_bit(bits), reinterpret_cast<const float*>(&x) + lowest_bit(bits), sizeof(float));
+  }
+#endif
+}
+
+YF_INLINE Ints load(const int32_t* from, Mask mask) {
+  return to_bits(load(reinterpret_cast<const float*>(from), mask));
+}
+YF_INLINE void store(int32_t* to, Mask mask, Ints x) {
+  store(reinterpret_cast<float*>(to), mask, from_bits(x));
+}
+
+// Lane i reads from[index[i]] where the mask is set, and is 0 elsewhere.
+YF_INLINE Floats gather(const float* from, Ints index, Mask mask) {
+#if defined(__AVX512F__)
+  return _mm512_mask_i32gather_ps(Floats{}, lane_bits(mask), (__m512i)index, from, 4);
+#elif defined(__AVX2__)
+  return _mm256_mask_i32gather_ps(Floats{}, from, (__m256i)index, (__m256)mask, 4);
+#else
+  Floats x{};
+  for (int i = 0; i < kLanes; ++i) {
+    if (mask[i]) memcpy(reinterpret_cast<float*>(&x) + i, from + index[i], sizeof(float));
+  }
+  return x;
+#endif
+}
+
+YF_INLINE Ints gather(const int32_t* from, Ints index, Mask mask) {
+  return to_bits(gather(reinterpret_cast<const float*>(from), index, mask));
+}
+
+// Lane i reads the element at offset + i * stride where the mask is set, and is 0 elsewhere.
+YF_INLINE Floats load(Data data, int64_t offset, int64_t stride, Mask mask) {
+  if (__builtin_expect(data.type == DType::kFloat32, 1)) {
+    const float* from = static_cast<const float*>(data.address) + offset;
+    if (__builtin_expect(stride == 1, 1)) return load(from, mask);
+    if (stride < INT32_MAX / kLanes) return gather(from, lane_index() * static_cast<int32_t>(stride), mask);
+  } else if (stride == 1 && data.type != DType::kFloat64) {
+    [[maybe_unused]] const uint16_t* from = static_cast<const uint16_t*>(data.address) + offset;
+#if defined(__AVX512F__)
+    const __m256i bits = _mm256_maskz_loadu_epi16(lane_bits(mask), from);
+    if (data.type == DType::kFloat16) return _mm512_maskz_cvtph_ps(kAllLanes, bits);
+    return (Floats)_mm512_maskz_slli_epi32(kAllLanes, _mm512_maskz_cvtepu16_epi32(kAllLanes, bits), 16);
+#elif defined(__AVX2__)
+    if (lane_bits(mask) == kAllLanes) {
+      const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+      if (data.type == DType::kFloat16) return _mm256_cvtph_ps(bits);
+      return (Floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16);
+    }
+#endif
+  }
+  return detail::load_each(data, offset, stride, lane_bits(mask));
+}
+
+YF_INLINE void store(Data data, int64_t offset, int64_t stride, Mask mask, Floats x) {
+  if (__builtin_expect(stride == 1, 1)) {
+    if (data.type == DType::kFloat32) return store(static_cast<float*>(data.address) + offset, mask, x);
+    [[maybe_unused]] uint16_t* to = static_cast<uint16_t*>(data.address) + offset;
+#if defined(__AVX512F__)
+    const __m256i bits = data.type == DType::kFloat16
+                             ? _mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT)
+                             : _mm512_maskz_cvtepi32_epi16(kAllLanes, (__m512i)round_to_bfloat16(to_bits(x)));
+    return _mm256_mask_storeu_epi16(to, lane_bits(mask), bits);
+#elif defined(__AVX2__)
+    if (lane_bits(mask) == kAllLanes) {
+      const auto rounded = (__m256i)round_to_bfloat16(to_bits(x));
+      const __m128i bits =
+          data.type == DType::kFloat16
+              ? _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)
+              : _mm_packs_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1));
+      return _mm_storeu_si128(reinterpret_cast<__m128i*>(to), bits);
+    }
+#endif
+  }
+  detail::store_each(data, offset, stride, lane_bits(mask), x);
+}
+
+// Lane i reads the element at offset_of(i), for layouts that have no one stride.
+template <class Offset>
+__attribute__((noinline)) Floats load_scattered(Data data, Mask mask, Offset offset_of) {
+  Floats x{};
+  for (int i = 0; i < kLanes; ++i) x[i] = mask[i] ? get(data, offset_of(i)) : 0.0f;
+  return x;
+}
+
+}  // namespace yf

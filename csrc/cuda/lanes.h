@@ -1,0 +1,63 @@
+// Lanes on a GPU: a team is a warp, and a lane is a thread. cpu/lanes.h describes the interface.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "scalar.h"
+
+namespace yf {
+
+constexpr int kLanes = 32;
+constexpr uint32_t kAllLanes = 0xffffffffu;
+
+using Floats = float;
+using Ints = int32_t;
+using Mask = bool;
+
+YF_INLINE Floats splat(float x) { return x; }
+YF_INLINE Ints splat(int32_t x) { return x; }
+YF_INLINE Ints lane_index() { return threadIdx.x % kLanes; }
+YF_INLINE bool is_leader() { return lane_index() == 0; }
+YF_INLINE void sync_lanes() { __syncwarp(); }
+YF_INLINE float at_lane(Floats x, int lane) { return __shfl_sync(kAllLanes, x, lane); }
+YF_INLINE int32_t at_lane(Ints x, int lane) { return __shfl_sync(kAllLanes, x, lane); }
+YF_INLINE uint32_t lane_bits(Mask mask) { return __ballot_sync(kAllLanes, mask); }
+YF_INLINE int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
+YF_INLINE int count_bits(uint32_t bits) { return __popc(bits); }
+
+template <class V, class Combine>
+YF_INLINE V fold_lanes(V x, Combine combine) {
+  for (int distance = kLanes / 2; distance > 0; distance /= 2)
+    x = combine(x, __shfl_xor_sync(kAllLanes, x, distance));
+  return at_lane(x, 0);  // with a NaN the lanes can differ, and a team must branch as one
+}
+
+template <class T>
+YF_INLINE T gather(const T* from, Ints index, Mask mask) {
+  return mask ? from[index] : T{};
+}
+
+template <class T>
+YF_INLINE T load(const T* from, Mask mask) {
+  return gather(from, lane_index(), mask);
+}
+
+template <class T>
+YF_INLINE void store(T* to, Mask mask, T x) {
+  if (mask) to[lane_index()] = x;
+}
+
+YF_INLINE Floats load(Data data, int64_t offset, int64_t stride, Mask mask) {
+  return mask ? get(data, offset + lane_index() * stride) : 0.0f;
+}
+
+YF_INLINE void store(Data data, int64_t offset, int64_t stride, Mask mask, Floats x) {
+  if (mask) put(data, offset + lane_index() * stride, x);
+}
+
+template <class Offset>
+YF_INLINE Floats load_scattered(Data data, Mask mask, Offset offset_of) {
+  return mask ? get(data, offset_of(lane_index())) : 0.0f;
+}
+
+}  // namespace yf

@@ -1,0 +1,80 @@
+"""Runs one set of cases over all backends. Without a GPU, CUDA is emulated and Triton interpreted."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from yolo_fast import backends  # noqa: E402
+from yolo_fast.backends import native  # noqa: E402
+
+OTHER_ISAS = [f"cpu-{name}" for name in native.instruction_sets()[:-1]]
+KERNEL_BACKENDS = ["cpu", *OTHER_ISAS, "cuda", "triton"]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a real GPU")
+    config.addinivalue_line(
+        "markers", "backends(*names): the backends to run on; 'cpu' covers every instruction set"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("backends")
+        names = [
+            name
+            for name in [*KERNEL_BACKENDS, "reference"]
+            if not marker or name.split("-")[0] in marker.args
+        ]
+        metafunc.parametrize("backend", names, indirect=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def replace_loader(monkeypatch):
+    """``replace_loader(name, load)`` makes ``load(device)`` the way to get that backend, for one test."""
+
+    def replace(name, load):
+        usual = backends.load
+        monkeypatch.setattr(
+            backends, "load", lambda asked, device: load(device) if asked == name else usual(asked, device)
+        )
+        monkeypatch.setattr(backends, "_choose", functools.cache(backends._choose.__wrapped__))
+
+    return replace
+
+
+@pytest.fixture
+def backend(request, replace_loader):
+    """What to pass as ``backend=``. Put the tensors on ``device``."""
+    name, _, isa = request.param.partition("-")
+    if isa:
+        replace_loader("cpu", lambda device: native.CpuKernels(native.load(isa)))
+    elif name == "cuda" and not HAS_GPU:
+        import emulation
+
+        replace_loader("cuda", lambda device: emulation.EmulatedCuda(emulation.module("cuda"), device))
+    return name
+
+
+@pytest.fixture
+def device(backend):
+    return torch.device("cuda", 0) if HAS_GPU and backend in ("cuda", "triton") else torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    if not os.environ.get("YOLO_FAST_DATA"):
+        pytest.skip("needs the test data: set YOLO_FAST_DATA")
+    return Path(os.environ["YOLO_FAST_DATA"])

@@ -1,0 +1,207 @@
+// Stands in for CUDA's header, so that the CUDA sources run unchanged on a CPU: one fiber a thread, one
+// block at a time. Launches alternate between forward and backward order of blocks and threads, which
+// exposes a result that depends on it. Warp operations take the full mask only.
+#pragma once
+
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <tuple>
+#include <vector>
+
+#define __global__ inline
+#define __device__
+#define __host__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __shared__ static
+
+struct dim3 {
+  unsigned x;
+  dim3(unsigned x = 1) : x(x) {}
+};
+
+inline dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorLaunchFailure };
+using cudaStream_t = void*;
+struct cudaFuncAttributes {};
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  cudaStream_t stream;
+};
+
+namespace emulator {
+
+constexpr unsigned kWarp = 32, kMaxThreads = 1024;
+constexpr size_t kStackBytes = 128 << 10, kMaxParameterBytes = 4096;
+
+struct Barrier {
+  unsigned expected = 0, arrived = 0, generation = 0;
+
+  void release_if_full() {
+    if (arrived == 0 || arrived < expected) return;
+    arrived = 0;
+    ++generation;
+  }
+};
+
+struct Warp {
+  Barrier barrier;
+  uint64_t values[2][kWarp];  // by the parity of the generation, since a lane can be one exchange ahead
+};
+
+struct Fiber {
+  ucontext_t context;
+  std::unique_ptr<char[]> stack;
+  const Barrier* waits_on;
+  unsigned generation;
+  bool done;
+};
+
+inline std::mutex mutex;
+inline std::function<void()> kernel;
+inline ucontext_t scheduler;
+inline Fiber fibers[kMaxThreads];
+inline Warp warps[kMaxThreads / kWarp];
+inline Barrier block;
+inline bool backward, partial_mask;
+
+inline void wait(Barrier& barrier) {
+  Fiber& self = fibers[threadIdx.x];
+  self.waits_on = &barrier;
+  self.generation = barrier.generation;
+  ++barrier.arrived;
+  barrier.release_if_full();
+  swapcontext(&self.context, &scheduler);
+}
+
+// Every lane's value. A lane that has returned never arrives, which shows as a deadlock.
+template <class T>
+const uint64_t* exchange(unsigned mask, T value) {
+  partial_mask |= mask != 0xffffffffu;
+  Warp& warp = warps[threadIdx.x / kWarp];
+  uint64_t* values = warp.values[warp.barrier.generation % 2];
+  values[threadIdx.x % kWarp] = 0;
+  memcpy(&values[threadIdx.x % kWarp], &value, sizeof value);
+  wait(warp.barrier);
+  return values;
+}
+
+inline void run_thread() {
+  kernel();
+  fibers[threadIdx.x].done = true;
+  --block.expected;
+  block.release_if_full();
+}
+
+// False on a deadlock.
+inline bool run_block() {
+  const unsigned threads = blockDim.x;
+  block = {threads};
+  for (unsigned i = 0; i < threads; ++i) {
+    Fiber& fiber = fibers[i];
+    warps[i / kWarp].barrier = {kWarp};
+    if (!fiber.stack) fiber.stack.reset(new char[kStackBytes]);
+    getcontext(&fiber.context);
+    fiber.context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
+    fiber.context.uc_link = &scheduler;
+    makecontext(&fiber.context, run_thread, 0);
+    fiber.context.uc_stack = {};  // or AddressSanitizer clears its record of the stack at every switch
+    fiber.waits_on = nullptr;
+    fiber.done = false;
+  }
+  for (bool moved = true; moved;) {
+    moved = false;
+    for (unsigned i = 0; i < threads; ++i) {
+      threadIdx = backward ? threads - 1 - i : i;
+      Fiber& fiber = fibers[threadIdx.x];
+      if (fiber.done || (fiber.waits_on && fiber.waits_on->generation == fiber.generation)) continue;
+      swapcontext(&scheduler, &fiber.context);
+      moved = true;
+    }
+  }
+  return block.expected == 0;
+}
+
+template <class T, class Change>
+T atomic(T* at, Change change) {
+  const T old = *at;
+  *at = change(old);
+  return old;
+}
+
+}  // namespace emulator
+
+template <class... Parameters, class... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               const Arguments&... arguments) {
+  static_assert((sizeof(Parameters) + ... + 0) <= emulator::kMaxParameterBytes);
+  const std::lock_guard<std::mutex> lock(emulator::mutex);
+  gridDim = config->gridDim;
+  blockDim = config->blockDim;
+  if (gridDim.x == 0 || blockDim.x == 0 || blockDim.x > emulator::kMaxThreads)
+    return cudaErrorInvalidConfiguration;
+  emulator::kernel = [&] { kernel(arguments...); };
+  emulator::backward = !emulator::backward;
+  emulator::partial_mask = false;
+  for (unsigned i = 0; i < gridDim.x; ++i) {
+    blockIdx = emulator::backward ? gridDim.x - 1 - i : i;
+    if (!emulator::run_block() || emulator::partial_mask) return cudaErrorLaunchFailure;
+  }
+  return cudaSuccess;
+}
+
+inline const char* cudaGetErrorString(cudaError_t status) {
+  return status == cudaErrorLaunchFailure ? "a barrier or warp operation that not all threads reach"
+                                          : "invalid launch configuration";
+}
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, void (*)()) { return cudaSuccess; }
+inline cudaError_t cudaMemsetAsync(void* address, int byte, size_t bytes, cudaStream_t) {
+  memset(address, byte, bytes);
+  return cudaSuccess;
+}
+
+inline void __syncthreads() { emulator::wait(emulator::block); }
+inline void __syncwarp(unsigned mask = 0xffffffffu) { emulator::exchange(mask, 0); }
+
+template <class T>
+T __shfl_sync(unsigned mask, T value, int lane) {
+  memcpy(&value, emulator::exchange(mask, value) + lane % emulator::kWarp, sizeof value);
+  return value;
+}
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return __shfl_sync(mask, value, (threadIdx.x % emulator::kWarp) ^ distance);
+}
+
+inline unsigned __ballot_sync(unsigned mask, bool set) {
+  const uint64_t* values = emulator::exchange(mask, set);
+  unsigned bits = 0;
+  for (unsigned lane = 0; lane < emulator::kWarp; ++lane) bits |= static_cast<unsigned>(values[lane]) << lane;
+  return bits;
+}
+
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+
+template <class T>
+T atomicAdd(T* at, T x) {
+  return emulator::atomic(at, [=](T old) { return old + x; });
+}
+template <class T>
+T atomicExch(T* at, T x) {
+  return emulator::atomic(at, [=](T) { return x; });
+}
+template <class T>
+T atomicMax(T* at, T x) {
+  return emulator::atomic(at, [=](T old) { return std::max(old, x); });
+}
