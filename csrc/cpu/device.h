@@ -34,6 +34,12 @@ class Device {
 
   void fill(void* address, int byte, size_t bytes);
 
+  // Where tasks find a Head's table. Null stays null.
+  template <class T>
+  static const T* upload(const void* table, int64_t) {
+    return static_cast<const T*>(table);
+  }
+
   // task(i) for every i below count, each on one lane. `cost` is a rough time a task, in nanoseconds.
   template <class Task>
   void each(int64_t count, int64_t cost, const Task& task) {

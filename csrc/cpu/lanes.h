@@ -217,8 +217,20 @@ YF_INLINE void store(Data data, int64_t offset, int64_t stride, Mask mask, Float
 template <class Offset>
 __attribute__((noinline)) Floats load_scattered(Data data, Mask mask, Offset offset_of) {
   Floats x{};
-  for (int i = 0; i < kLanes; ++i) x[i] = mask[i] ? get(data, offset_of(i)) : 0.0f;
+  for (uint32_t bits = lane_bits(mask); bits; bits &= bits - 1) {
+    x = select(lane_index() == lowest_bit(bits), get(data, offset_of(lowest_bit(bits))), x);
+  }
   return x;
 }
+
+template <class Offset>
+__attribute__((noinline)) void store_scattered(Data data, Mask mask, Floats x, Offset offset_of) {
+  for (uint32_t bits = lane_bits(mask); bits; bits &= bits - 1) {
+    put(data, offset_of(lowest_bit(bits)), x[lowest_bit(bits)]);
+  }
+}
+
+// Within offset_of(lane): that lane's value. Unlike at_lane, it does not need the whole team.
+YF_INLINE int32_t own(Ints x, int lane) { return x[lane]; }
 
 }  // namespace yf

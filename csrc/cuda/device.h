@@ -64,6 +64,14 @@ class Device {
     if (bytes > 0) check(cudaMemsetAsync(address, byte, bytes, stream()));
   }
 
+  template <class T>
+  const T* upload(const void* table, int64_t count) {
+    if (!table) return nullptr;
+    T* copy = scratch<T>(count);
+    check(cudaMemcpyAsync(copy, table, count * sizeof(T), cudaMemcpyHostToDevice, stream()));
+    return copy;
+  }
+
   // Every kernel goes through here.
   template <class... Parameters, class... Arguments>
   void launch(void (*kernel)(Parameters...), int64_t blocks, int threads, const Arguments&... arguments) {

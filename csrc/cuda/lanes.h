@@ -60,4 +60,11 @@ YF_INLINE Floats load_scattered(Data data, Mask mask, Offset offset_of) {
   return mask ? get(data, offset_of(lane_index())) : 0.0f;
 }
 
+template <class Offset>
+YF_INLINE void store_scattered(Data data, Mask mask, Floats x, Offset offset_of) {
+  if (mask) put(data, offset_of(lane_index()), x);
+}
+
+YF_INLINE int32_t own(Ints x, int) { return x; }
+
 }  // namespace yf

@@ -169,6 +169,11 @@ inline cudaError_t cudaMemsetAsync(void* address, int byte, size_t bytes, cudaSt
   memset(address, byte, bytes);
   return cudaSuccess;
 }
+enum cudaMemcpyKind { cudaMemcpyHostToDevice };
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t) {
+  memcpy(to, from, bytes);
+  return cudaSuccess;
+}
 
 inline void __syncthreads() { emulator::wait(emulator::block); }
 inline void __syncwarp(unsigned mask = 0xffffffffu) { emulator::exchange(mask, 0); }

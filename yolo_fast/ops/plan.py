@@ -1,0 +1,52 @@
+"""A head on one geometry, checked once and kept: what a kernel needs besides its tensors."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from yolo_fast import heads
+from yolo_fast.geometry import Geometry
+from yolo_fast.heads import Head, YOLOv2, YOLOv8
+
+# The kernels number images, and the boxes of one image, in 32 bits, with room to step past the last.
+MAX_BATCH = MAX_BOXES = 2**30
+
+head_of = functools.lru_cache(maxsize=256)(heads.from_spec)
+
+
+class Plan:
+    """``scale`` multiplies a loss. The native modules keep their own form of the plan in ``packed``."""
+
+    def __init__(self, head: Head, geometry: Geometry, device: torch.device, scale: float = 1.0) -> None:
+        if geometry.batch > MAX_BATCH or geometry.boxes > MAX_BOXES:
+            raise ValueError(
+                f"a batch may have {MAX_BATCH} images of {MAX_BOXES} predicted boxes, "
+                f"got {geometry.batch} of {geometry.boxes}"
+            )
+        self.head, self.geometry, self.scale = head, geometry, scale
+        self.packed: bytes | None = None
+        self.table_address = 0
+        if isinstance(head, YOLOv2) and head.tree is not None:
+            self.table_address = _tree_table(head.tree, device.type == "cuda").data_ptr()
+        elif isinstance(head, YOLOv8) and head.class_weights is not None:
+            self.table_address = _weight_table(head.class_weights, device.type == "cuda").data_ptr()
+
+
+# Tables are pinned for a GPU, which then copies them without a wait, and never freed, since a CUDA graph
+# copies from the same address at every replay.
+@functools.cache
+def _tree_table(parents: Sequence[int], pinned: bool) -> Tensor:
+    """``[C, 3]``: each class's parent, and where its group begins and ends."""
+    nodes: list[tuple[int, int, int]] = []
+    for parent, run in itertools.groupby(parents):
+        size = len(list(run))
+        nodes += [(parent, len(nodes), len(nodes) + size)] * size
+    return torch.tensor(nodes, dtype=torch.int32, device="cpu", pin_memory=pinned)
+
+
+@functools.cache
+def _weight_table(weights: Sequence[float], pinned: bool) -> Tensor:
+    return torch.tensor(weights, dtype=torch.float32, device="cpu", pin_memory=pinned)
