@@ -1,0 +1,229 @@
+import contextlib
+import random
+import struct
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from yolo_fast import YOLOv1, YOLOv2, YOLOv3, geometry
+from yolo_fast.models import Network, load_darknet, load_darknet_weights
+
+NET = "[net]\nwidth=8\nheight=8\nchannels=3\n"
+CONV = "[convolutional]\nbatch_normalize=1\nfilters=4\nsize=3\nstride=2\npad=1\nactivation=leaky\n"
+LAST = "[convolutional]\nfilters=12\nactivation=linear\n"
+YOLO = "[yolo]\nmask=0,1\nanchors=1,2, 3,4\nnum=2\nclasses=1\n"
+V3 = NET + CONV + LAST + YOLO
+CONV_FLOATS, LAST_FLOATS = 4 * 4 + 4 * 27, 12 + 12 * 4
+V2 = (
+    NET + CONV + "[maxpool]\nsize=2\nstride=2\n[route]\nlayers=-2\n[reorg]\nstride=2\n[route]\nlayers=-1,1\n"
+    "[shortcut]\nfrom=-1\n[conv]\nfilters=8\nactivation=linear\n"
+    "[region]\nanchors=1,0.5\nnum=1\nclasses=3\ncoords=4\nsoftmax=1\nobject_scale=5\nthresh=.6\nbias_match=1\n"
+)
+V1 = (
+    NET + CONV + "[batchnorm]\n[local]\nfilters=2\nsize=3\npad=1\nactivation=linear\n[dropout]\n"
+    "[connected]\noutput=5\nbatch_normalize=1\nactivation=relu\n[connected]\noutput=24\nactivation=linear\n"
+    "[detection]\nclasses=1\ncoords=4\nside=2\nnum=1\nsqrt=1\nrescore=1\nsoftmax=0\n"
+    "coord_scale=5\nnoobject_scale=.5\n"
+)
+
+
+@pytest.fixture
+def load(tmp_path):
+    """``load(text, floats)`` writes the two files and loads them. ``floats`` is an array or a count."""
+
+    def write_and_load(text, floats=None, header=struct.pack("<3iq", 0, 2, 0, 7), **options):  # noqa: B008
+        cfg, weights = tmp_path / "model.cfg", tmp_path / "model.weights"
+        cfg.write_bytes(text if isinstance(text, bytes) else text.encode())
+        if floats is None:
+            return load_darknet(cfg)
+        values = np.linspace(0.1, 1, floats) if isinstance(floats, int) else np.asarray(floats)
+        weights.write_bytes(header + values.astype("<f4").tobytes())
+        return load_darknet(cfg, weights, **options)
+
+    return write_and_load
+
+
+@pytest.fixture(params=["yolo-fastest-1.1", "yolo-fastest-voc"])
+def trained(request, data_dir):
+    """A trained model, its ``pred`` for an image, and what OpenCV made of the same."""
+    stem = data_dir / "darknet" / request.param
+    model, opencv = load_darknet(f"{stem}.cfg", f"{stem}.weights"), np.load(f"{stem}.opencv.npz")
+    with torch.no_grad():
+        return model, model(torch.from_numpy(opencv["image_rgb_u8"]).permute(2, 0, 1)[None] / 255), opencv
+
+
+def test_raw_heads_match_opencv(trained):
+    model, pred, opencv = trained
+    assert (model.head.strides, model.head.masks) == ((32, 16), ((3, 4, 5), (0, 1, 2)))
+    expected = [torch.from_numpy(opencv[name]) for name in ("head0", "head1")]
+    torch.testing.assert_close(pred, expected, rtol=0, atol=1e-3)
+
+
+def test_heads_come_from_the_cfg(load):
+    assert load(V1).head == YOLOv1.darknet(num_classes=1, grid_size=2, boxes_per_cell=1)
+    assert load(V2).head == YOLOv2(3, anchors=[(4, 2)], stride=4, rescore=False)
+    assert load(V3).head == YOLOv3(1, [(1, 2), (3, 4)], [(0, 1)], [2], ignore_threshold=0.5)
+
+
+def test_a_tree_is_found_from_darknets_folder(load, tmp_path):
+    text = V2 + "tree=data/9k.tree\n"
+    with pytest.raises(ValueError, match=r"tree=data/9k\.tree: there is no such file"):
+        load(text)
+    (tmp_path / "9k.tree").write_text("thing -1\ncat 0\ndog 0\n")
+    assert load(text).head.tree == (-1, 0, 0)
+
+
+@pytest.mark.parametrize("version", [(0, 1), (0, 2), (1001, 0)])
+def test_arrays_are_read_in_darknets_order(load, version):
+    generator, stored = torch.Generator().manual_seed(0), []
+
+    def take(*shape, positive=False):
+        values = torch.randn(shape, generator=generator)
+        stored.append(values.abs() + 0.5 if positive else values)
+        return stored[-1]
+
+    def norm(n):
+        scale, mean, variance = take(n), take(n), take(n, positive=True)
+        return lambda x, bias: functional.batch_norm(x, mean, variance, scale, bias, eps=1e-6)
+
+    def matrix(outputs, inputs):
+        return take(inputs, outputs) if version[0] > 1000 else take(outputs, inputs).T
+
+    images = torch.rand(2, 3, 8, 8, generator=generator)
+    bias, normalise, weight = take(4), norm(4), take(4, 3, 3, 3)
+    x = functional.leaky_relu(normalise(functional.conv2d(images, weight, stride=2, padding=1), bias), 0.1)
+    x = functional.pad(norm(4)(x, None), (1, 1, 1, 1))
+    bias, weight = take(2, 4, 4), take(4, 4, 2, 4, 3, 3)
+    x = bias + torch.einsum("ncyxij,yxocij->noyx", x.unfold(2, 3, 1).unfold(3, 3, 1), weight)
+    bias, weight, normalise = take(5), matrix(5, 32), norm(5)
+    x = normalise(x.flatten(1) @ weight, bias).relu()
+    expected = take(24) + x @ matrix(24, 5)
+
+    header = struct.pack("<3iq" if version == (0, 2) else "<4i", *version, 0, 7)
+    model = load(V1, torch.cat([values.flatten() for values in stored]).numpy(), header)
+    torch.testing.assert_close(model(images), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("text", [V1, V2, V3], ids=["v1", "v2", "v3"])
+def test_a_loaded_model_is_rebuilt_and_fine_tuned(load, text):
+    model, images = load(text), torch.rand(2, 3, 8, 8)
+    rebuilt = Network.from_description(model.describe()).eval()
+    rebuilt.load_state_dict(model.state_dict())
+    torch.testing.assert_close(rebuilt(images), model(images), rtol=0, atol=0)
+    tuned = model.with_head(num_classes=6)
+    geometry.of_prediction(tuned.head, [p.shape for p in geometry.as_tensors(tuned(images))], (8, 8))
+    torch.testing.assert_close(tuned.blocks[0].state_dict(), model.blocks[0].state_dict())
+
+
+def test_a_backbone_loads_only_on_request(load):
+    with pytest.raises(ValueError, match=r"layer 1 \(Conv\) is cut off.*backbone_only=True"):
+        load(V3, CONV_FLOATS)
+    assert load(V3, CONV_FLOATS, backbone_only=True).blocks[0][0].weight.flatten()[-1] == 1
+    with pytest.raises(ValueError, match=r"layer 1 \(Conv\) is cut off$"):
+        load(V3, CONV_FLOATS + 1, backbone_only=True)
+
+
+@pytest.mark.parametrize(
+    ("floats", "options", "message"),
+    [
+        (CONV_FLOATS + LAST_FLOATS - 1, {}, "truncated"),
+        (CONV_FLOATS + LAST_FLOATS + 1, {}, "for another network"),
+        (0, {"backbone_only": True}, "truncated"),
+        (0, {"header": b""}, "only 0 bytes"),
+        (9, {"header": b"<!DOCTYPE html>"}, "not a darknet .weights file"),
+        (-np.ones(CONV_FLOATS + LAST_FLOATS), {}, r"layer 0 \(Conv\) gets an impossible variance"),
+    ],
+)
+def test_weights_that_do_not_fit_are_named(load, floats, options, message):
+    with pytest.raises(ValueError, match=rf"model\.weights.*{message}"):
+        load(V3, floats, **options)
+
+
+def test_a_damaged_file_leaves_the_network_as_it_was(load, tmp_path):
+    model = load(V3)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    values = np.array([1] * (CONV_FLOATS + LAST_FLOATS - 1) + [np.nan], "<f4")
+    (tmp_path / "nan.weights").write_bytes(bytes(16) + values.tobytes())
+    with pytest.raises(ValueError, match="damaged"):
+        load_darknet_weights(model, tmp_path / "nan.weights")
+    torch.testing.assert_close(model.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (NET + "[sam]\n", r"line 5: \[sam\]: this layer is not supported"),
+        (
+            NET + CONV + "dilation=2\n" + LAST + YOLO,
+            r"line 12: \[convolutional\] dilation=2: only dilation=1",
+        ),
+        (NET + CONV + "stride_x=1\n" + LAST + YOLO, "stride_x=1: this option is not supported"),
+        (V3 + "scale_x_y=1.05\n", "scale_x_y=1.05"),
+        (V1.replace("softmax=0", "softmax=1"), r"\[detection\] softmax=1"),
+        (V3.replace("leaky", "plse"), "activation=plse: not supported"),
+        (V3.replace("classes=1", "classes=2"), "need 14 inputs, but the layer before gives 12"),
+        (V3.replace("num=2", "num=3"), "needs 6 numbers"),
+        (V3.replace("mask=0,1", "mask=0,2"), r"\[yolo\]: YOLOv3.masks"),
+        (V3.replace("=8", "=9"), "does not divide"),
+        (V3.replace("filters=4", "filters=four"), "filters=four: expected numbers"),
+        (V3.replace("width=8\n", ""), r"\[net\] width: is missing"),
+        (V3 + LAST + YOLO, "output of a detection layer"),
+        (V3 + "[route]\nlayers=-2\n" + YOLO.replace("3,4", "3,5"), "anchors=1,2,3,5: differs"),
+        (V2.replace("layers=-2", "layers=7"), "source 7 is not an earlier layer"),
+        (V2.replace("from=-1", "from=0"), "differ in shape"),
+        (V3.replace("filters=4", "filters=16000000"), "more than 536,870,912 parameters"),
+        (NET + "[dropout]\n" * 5000, "more than 4096 sections"),
+        (NET + CONV, "not a detector"),
+        ("", r"must begin with a \[net\]"),
+        ("version https://git-lfs", "line 1: expected"),
+        (V3.encode("utf-16"), "UTF-16"),
+    ],
+    ids=lambda value: value[-24:] if len(value) < 70 else "",
+)
+def test_a_cfg_that_would_be_misread_is_refused_by_name(load, text, message):
+    with pytest.raises(ValueError, match=rf"model\.cfg.*{message}"):
+        load(text)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        V3.replace("\n", "\r\n").encode("utf-8-sig"),
+        V3.replace("\n", "\r").rstrip().encode(),
+        ("# Größe\n; 8 x 8\n" + V3).encode("latin-1"),
+        V3.replace("=", "\t= ").replace("\n", "  # a note\n\n  ").encode(),
+        (V3.replace("3,4", "3.0,4,") + "classes=9\n").encode(),
+    ],
+    ids=["windows", "old mac", "latin-1 comment", "spaces and notes", "second key"],
+)
+def test_a_cfg_as_people_save_it(load, saved):
+    assert load(saved).describe() == load(V3).describe()
+
+
+def mutate(text, rng):
+    lines = text.splitlines()
+    for _ in range(rng.randint(1, 3)):
+        at, action = rng.randrange(len(lines)), rng.random()
+        if action < 0.6 and "=" in lines[at]:
+            value = rng.choice(["0", "1", "2", "3", "-1", "-3", "", "nan", "1e30", "0.5", "1,2", "9" * 5000])
+            lines[at] = f"{lines[at].partition('=')[0]}={value}"
+        elif action < 0.8:
+            lines.insert(at, rng.choice((V1 + V2 + V3 + "[upsample]\n[avgpool]\ngroups=2").splitlines()))
+        else:
+            del lines[at]
+    return "\n".join(lines)
+
+
+def test_a_mutated_cfg_is_refused_or_runs(load):
+    rng, loaded = random.Random(0), 0
+    for _ in range(600):
+        model = None
+        with contextlib.suppress(ValueError):
+            model = load(mutate(rng.choice([V1, V2, V3]), rng))
+        if model is not None:
+            pred = geometry.as_tensors(model(torch.rand(1, model.channels, *model.image_size)))
+            geometry.of_prediction(model.head, [p.shape for p in pred], model.image_size)
+            loaded += 1
+    assert loaded > 50
