@@ -2,5 +2,6 @@
 
 from yolo_fast.ops.multiclass_nms import multiclass_nms
 from yolo_fast.ops.nms import batched_nms, nms
+from yolo_fast.reference import decode, pack_targets
 
-__all__ = ["batched_nms", "multiclass_nms", "nms"]
+__all__ = ["batched_nms", "decode", "multiclass_nms", "nms", "pack_targets"]

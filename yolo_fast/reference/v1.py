@@ -1,0 +1,113 @@
+"""YOLOv1: one class vector and B boxes a cell, with squared errors."""
+
+import torch
+from torch import Tensor
+
+from yolo_fast.geometry import Geometry
+from yolo_fast.heads import YOLOv1
+from yolo_fast.reference.boxes import Boxes, cell_grid, centred, cornered, iou, nearest_cell, pair
+from yolo_fast.reference.objects import Objects, is_last_claim, one_hot, spread
+
+_LINEAR_BELOW = 1e-3
+
+
+def split(tensor: Tensor, head: YOLOv1) -> tuple[Tensor, Tensor, Tensor]:
+    """Coordinates ``[N, cells, B, 4]``, confidences ``[N, cells, B]`` and classes ``[N, cells, C]``."""
+    batch, cells = len(tensor), head.grid[0] * head.grid[1]
+    per_cell, num_classes = head.boxes_per_cell, head.num_classes
+    if head.layout == "darknet":
+        parts = tensor.split([cells * num_classes, cells * per_cell, cells * per_cell * 4], 1)
+        classes, confidence, box = (part.unflatten(1, (cells, -1)) for part in parts)
+        return box.unflatten(2, (per_cell, 4)), confidence, classes
+    boxes, classes = tensor.reshape(batch, cells, 5 * per_cell + num_classes).split(
+        [5 * per_cell, num_classes], 2
+    )
+    box, confidence = boxes.unflatten(2, (per_cell, 5)).split([4, 1], 3)
+    return box, confidence.squeeze(3), classes
+
+
+def encode(objects: Objects, head: YOLOv1, geometry: Geometry) -> tuple[Tensor, Tensor]:
+    """The perfect prediction, and the number of objects that lost their cell to an earlier one."""
+    (rows, columns), batch, per_cell = head.grid, geometry.batch, head.boxes_per_cell
+    position = objects.centre * pair(columns, rows, objects.centre)
+    cell = nearest_cell(position, rows, columns)
+    slot, slots = (objects.image * rows + cell[1].long()) * columns + cell[0].long(), batch * rows * columns
+    first = is_last_claim(slot.flip(0), objects.valid.flip(0), slots).flip(0)
+
+    box = torch.cat([position - cell, objects.size.sqrt() if head.predicts_sqrt else objects.size]).T
+    confidence = torch.ones_like(box[:, :1])
+    classes = one_hot(objects.label, head.num_classes, box.dtype)
+    if head.layout == "darknet":
+        parts = [classes, _in_box_zero(confidence, per_cell), _in_box_zero(box, per_cell)]
+        blocks = [
+            spread(part, slot, first, slots).view(batch, rows * columns * part.shape[1]) for part in parts
+        ]
+        encoded = torch.cat(blocks, 1)
+    else:
+        values = torch.cat([_in_box_zero(torch.cat([box, confidence], 1), per_cell), classes], 1)
+        encoded = spread(values, slot, first, slots).unflatten(0, (batch, rows, columns))
+    return encoded, (objects.valid & ~first).sum()
+
+
+def loss(pred: Tensor, encoded: Tensor, head: YOLOv1) -> dict[str, Tensor]:
+    """The terms, summed over the batch."""
+    box, confidence, classes = split(pred, head)
+    true_box, true_confidence, true_classes = split(encoded, head)
+    true_box, true_confidence = true_box[:, :, :1], true_confidence[:, :, :1]
+    has_object = true_confidence != 0
+
+    chosen, overlap = _responsible(box.detach(), true_box, head)
+    responsible = has_object & (chosen == torch.arange(head.boxes_per_cell, device=pred.device))
+    box = box.gather(2, chosen[..., None].expand(-1, -1, 1, 4))
+    box, true_box = (_regressed(part.where(has_object[..., None], 0), head) for part in (box, true_box))
+    if head.rescore:
+        true_confidence = true_confidence * overlap
+    error = (confidence - true_confidence.where(responsible, 0)).square()
+    return {
+        "box": head.lambda_coord * (box - true_box).square().sum(),
+        "objectness": torch.where(responsible, head.lambda_obj * error, head.lambda_noobj * error).sum(),
+        "class": head.lambda_class * (classes - true_classes).where(has_object, 0).square().sum(),
+    }
+
+
+def decode(pred: Tensor, head: YOLOv1, geometry: Geometry) -> tuple[Boxes, Tensor, Tensor]:
+    """Pixel boxes ``[2, N, A]``, objectness ``[N, A]`` and class probabilities ``[N, A, C]``."""
+    box, confidence, classes = split(pred, head)
+    (rows, columns), (height, width) = head.grid, geometry.image_size
+    offset, size = box.permute(3, 0, 2, 1).chunk(2)
+    centre = (cell_grid(rows, columns, box).view(2, 1, 1, -1) + offset) / pair(columns, rows, offset)
+    size = size.square() if head.predicts_sqrt else size
+    pixels = pair(width, height, size)
+    boxes = centred((centre * pixels).flatten(2), (size * pixels).flatten(2))
+    return boxes, confidence.transpose(1, 2).flatten(1), classes.repeat(1, head.boxes_per_cell, 1)
+
+
+def _in_box_zero(values: Tensor, per_cell: int) -> Tensor:
+    return torch.nn.functional.pad(values, (0, (per_cell - 1) * values.shape[1]))
+
+
+def _responsible(box: Tensor, true_box: Tensor, head: YOLOv1) -> tuple[Tensor, Tensor]:
+    """Each cell's box of highest IoU, or the nearest if all are 0, and that IoU. Both are ``[N, cells, 1]``."""
+    ours, theirs = _in_image_units(box, head), _in_image_units(true_box, head)
+    extents = [centred(vector[:2], vector[2:]) for vector in (ours, theirs)]
+    overlap = iou(*(cornered(extent.low, extent.high) for extent in extents))
+    best, first = overlap.max(2, keepdim=True)
+    nearest = (ours - theirs).square().sum(0).argmin(2, keepdim=True)
+    return torch.where(best == 0, nearest, first), best
+
+
+def _in_image_units(box: Tensor, head: YOLOv1) -> Tensor:
+    offset, size = box.movedim(3, 0).chunk(2)
+    rows, columns = head.grid
+    return torch.cat([offset / pair(columns, rows, offset), size.square() if head.predicts_sqrt else size])
+
+
+def _regressed(box: Tensor, head: YOLOv1) -> Tensor:
+    """Offsets and roots of sizes. The root is signed, and linear near 0, where its slope would be infinite."""
+    if head.predicts_sqrt:
+        return box
+    offset, size = box.chunk(2, -1)
+    magnitude = size.abs()
+    return torch.cat(
+        [offset, size / magnitude.masked_fill(magnitude < _LINEAR_BELOW, _LINEAR_BELOW).sqrt()], -1
+    )
