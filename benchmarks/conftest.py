@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+import offline
 import pytest
 import torch
 
@@ -32,6 +33,7 @@ class CudaClock:
 
 
 def pytest_configure(config):
+    offline.set_up()
     config.stash[RESULTS] = defaultdict(dict)
     config.option.benchmark_quiet = True  # the table of ratios stands in for a table a case
 

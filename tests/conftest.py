@@ -4,6 +4,7 @@ import functools
 import os
 from pathlib import Path
 
+import offline
 import pytest
 import torch
 
@@ -19,6 +20,7 @@ KERNEL_BACKENDS = ["cpu", *OTHER_ISAS, "cuda", "triton"]
 
 
 def pytest_configure(config):
+    offline.set_up()
     config.addinivalue_line("markers", "gpu: needs a real GPU")
     config.addinivalue_line(
         "markers", "backends(*names): the backends to run on; 'cpu' covers every instruction set"

@@ -163,6 +163,7 @@ def test_a_damaged_file_leaves_the_network_as_it_was(load, tmp_path):
         (V3 + "scale_x_y=1.05\n", "scale_x_y=1.05"),
         (V1.replace("softmax=0", "softmax=1"), r"\[detection\] softmax=1"),
         (V3.replace("leaky", "plse"), "activation=plse: not supported"),
+        (V3.replace("leaky", ""), "activation=: not supported"),
         (V3.replace("classes=1", "classes=2"), "need 14 inputs, but the layer before gives 12"),
         (V3.replace("num=2", "num=3"), "needs 6 numbers"),
         (V3.replace("mask=0,1", "mask=0,2"), r"\[yolo\]: YOLOv3.masks"),

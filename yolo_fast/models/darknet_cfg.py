@@ -30,7 +30,9 @@ class Section:
         return self._options[key][1] if key in self._options else None
 
     def choice(self, key: str, default: str, choices: Collection[str]) -> str:
-        value = self.text(key) or default
+        value = self.text(key)
+        if value is None:
+            return default
         if value not in choices:
             raise self.error(f"not supported: expected one of {', '.join(choices)}", key)
         return value
