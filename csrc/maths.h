@@ -76,7 +76,7 @@ YF_INLINE F sigmoid(F z) {
   return select(z < 0.0f, e, 1.0f) / (1.0f + e);
 }
 
-// ln(1 + e^z): the cross-entropy of logit z against 0. Its derivative is sigmoid(z).
+// ln(1 + e^z), whose derivative is sigmoid(z).
 template <class F>
 YF_INLINE F softplus(F z) {
   return max(z, 0.0f) + log1p_near_zero(exp(-abs(z)));

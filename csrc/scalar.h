@@ -103,12 +103,19 @@ YF_INLINE I round_to_bfloat16(I bits) {
   return (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
 }
 
+// From and to float16 or bfloat16.
+YF_INLINE float widen(DType type, uint16_t bits) {
+  return type == DType::kFloat16 ? from_float16(bits) : bit_cast<float>(uint32_t{bits} << 16);
+}
+YF_INLINE uint16_t narrow(DType type, float x) {
+  return type == DType::kFloat16 ? to_float16(x) : round_to_bfloat16(to_bits(x));
+}
+
 YF_INLINE float get(Data data, int64_t offset) {
   if (data.type == DType::kFloat32) return static_cast<const float*>(data.address)[offset];
   if (data.type == DType::kFloat64)
     return static_cast<float>(static_cast<const double*>(data.address)[offset]);
-  const uint16_t bits = static_cast<const uint16_t*>(data.address)[offset];
-  return data.type == DType::kFloat16 ? from_float16(bits) : bit_cast<float>(uint32_t{bits} << 16);
+  return widen(data.type, static_cast<const uint16_t*>(data.address)[offset]);
 }
 
 // Writes float32, float16 or bfloat16.
@@ -116,8 +123,7 @@ YF_INLINE void put(Data data, int64_t offset, float x) {
   if (data.type == DType::kFloat32) {
     static_cast<float*>(data.address)[offset] = x;
   } else {
-    static_cast<uint16_t*>(data.address)[offset] =
-        data.type == DType::kFloat16 ? to_float16(x) : round_to_bfloat16(to_bits(x));
+    static_cast<uint16_t*>(data.address)[offset] = narrow(data.type, x);
   }
 }
 

@@ -23,6 +23,7 @@ inline Head read_head(pybind11::handle plan) {
   head.batch = geometry.attr("batch").cast<int32_t>();
   std::tie(head.height, head.width) = geometry.attr("image_size").cast<std::pair<float, float>>();
   head.scale = plan.attr("scale").cast<double>();
+  head.encoded = plan.attr("encoded").cast<bool>();
   head.table = reinterpret_cast<const void*>(plan.attr("table_address").cast<uintptr_t>());
   head.darknet_layout = field("layout").equal(py::str("darknet"));
 

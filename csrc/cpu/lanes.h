@@ -69,15 +69,15 @@ YF_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; 
 YF_INLINE int lowest_bit(uint32_t bits) { return __builtin_ctz(bits); }
 YF_INLINE int count_bits(uint32_t bits) { return __builtin_popcount(bits); }
 
-// Lane i gets lane i ^ kDistance.
-template <int kDistance, class V>
-YF_INLINE V swap_lanes(V x) {
+// Lane i gets lane from[i].
+template <class V>
+YF_INLINE V permute_lanes(V x, Ints from) {
 #ifdef __clang__
-  V swapped;
-  for (int i = 0; i < kLanes; ++i) swapped[i] = x[i ^ kDistance];
-  return swapped;
+  V permuted;
+  for (int i = 0; i < kLanes; ++i) permuted[i] = x[from[i]];
+  return permuted;
 #else
-  return __builtin_shuffle(x, lane_index() ^ kDistance);
+  return __builtin_shuffle(x, from);
 #endif
 }
 
@@ -87,7 +87,7 @@ YF_INLINE auto fold_lanes(V x, Combine combine) {
   if constexpr (kDistance == 0) {
     return +x[0];
   } else {
-    return fold_lanes<kDistance / 2>(combine(x, swap_lanes<kDistance>(x)), combine);
+    return fold_lanes<kDistance / 2>(combine(x, permute_lanes(x, lane_index() ^ kDistance)), combine);
   }
 }
 
@@ -191,8 +191,13 @@ YF_INLINE Floats load(Data data, int64_t offset, int64_t stride, Mask mask) {
 }
 
 YF_INLINE void store(Data data, int64_t offset, int64_t stride, Mask mask, Floats x) {
-  if (__builtin_expect(stride == 1, 1)) {
-    if (data.type == DType::kFloat32) return store(static_cast<float*>(data.address) + offset, mask, x);
+  if (__builtin_expect(data.type == DType::kFloat32, 1)) {
+    float* to = static_cast<float*>(data.address) + offset;
+    if (__builtin_expect(stride == 1, 1)) return store(to, mask, x);
+    for (uint32_t bits = lane_bits(mask); bits; bits &= bits - 1) to[lowest_bit(bits) * stride] = x[lowest_bit(bits)];
+    return;
+  }
+  if (stride == 1) {
     [[maybe_unused]] uint16_t* to = static_cast<uint16_t*>(data.address) + offset;
 #if defined(__AVX512F__)
     const __m256i bits = data.type == DType::kFloat16
@@ -223,14 +228,32 @@ __attribute__((noinline)) Floats load_scattered(Data data, Mask mask, Offset off
   return x;
 }
 
-template <class Offset>
-__attribute__((noinline)) void store_scattered(Data data, Mask mask, Floats x, Offset offset_of) {
-  for (uint32_t bits = lane_bits(mask); bits; bits &= bits - 1) {
-    put(data, offset_of(lowest_bit(bits)), x[lowest_bit(bits)]);
-  }
+// Each set lane does action(lane) on its own, so the action cannot use what needs the whole team.
+template <class Action>
+YF_INLINE void each_lane(Mask mask, Action action) {
+  for (uint32_t bits = lane_bits(mask); bits; bits &= bits - 1) action(lowest_bit(bits));
 }
 
-// Within offset_of(lane): that lane's value. Unlike at_lane, it does not need the whole team.
-YF_INLINE int32_t own(Ints x, int lane) { return x[lane]; }
+// Within each_lane or load_scattered: that lane's value.
+template <class V>
+YF_INLINE auto own(V x, int lane) {
+  return +x[lane];
+}
+
+// Four values a lane, from consecutive elements in no stated order. A GPU moves them in one instruction.
+struct Wide {
+  Floats part[4];
+};
+
+YF_INLINE bool can_be_wide(Data, int64_t) { return true; }
+
+YF_INLINE Wide load_wide(Data data, int64_t offset) {
+  const auto part = [&](int i) { return load(data, offset + i * kLanes, 1, splat(-1)); };
+  return {{part(0), part(1), part(2), part(3)}};
+}
+
+YF_INLINE void store_wide(Data data, int64_t offset, const Wide& x) {
+  for (int i = 0; i < 4; ++i) store(data, offset + i * kLanes, 1, splat(-1), x.part[i]);
+}
 
 }  // namespace yf

@@ -25,6 +25,11 @@ YF_INLINE uint32_t lane_bits(Mask mask) { return __ballot_sync(kAllLanes, mask);
 YF_INLINE int lowest_bit(uint32_t bits) { return __ffs(bits) - 1; }
 YF_INLINE int count_bits(uint32_t bits) { return __popc(bits); }
 
+template <class V>
+YF_INLINE V permute_lanes(V x, Ints from) {
+  return __shfl_sync(kAllLanes, x, from);
+}
+
 template <class V, class Combine>
 YF_INLINE V fold_lanes(V x, Combine combine) {
   for (int distance = kLanes / 2; distance > 0; distance /= 2)
@@ -60,11 +65,49 @@ YF_INLINE Floats load_scattered(Data data, Mask mask, Offset offset_of) {
   return mask ? get(data, offset_of(lane_index())) : 0.0f;
 }
 
-template <class Offset>
-YF_INLINE void store_scattered(Data data, Mask mask, Floats x, Offset offset_of) {
-  if (mask) put(data, offset_of(lane_index()), x);
+template <class Action>
+YF_INLINE void each_lane(Mask mask, Action action) {
+  if (mask) action(lane_index());
 }
 
-YF_INLINE int32_t own(Ints x, int) { return x; }
+template <class V>
+YF_INLINE V own(V x, int) {
+  return x;
+}
+
+template <class T>
+struct alignas(4 * sizeof(T)) Four {
+  T part[4];
+};
+
+using Wide = Four<float>;
+
+YF_INLINE bool can_be_wide(Data data, int64_t offset) {
+  const int size = item_size(data.type);
+  return (reinterpret_cast<uintptr_t>(data.address) + offset * size) % (4 * size) == 0;
+}
+
+template <class T>
+YF_INLINE Four<T>& four_of_lane(Data data, int64_t offset) {
+  return reinterpret_cast<Four<T>*>(static_cast<T*>(data.address) + offset)[lane_index()];
+}
+
+YF_INLINE Wide load_wide(Data data, int64_t offset) {
+  if (data.type == DType::kFloat32) return four_of_lane<float>(data, offset);
+  const Four<uint16_t> bits = four_of_lane<uint16_t>(data, offset);
+  Wide x;
+  for (int i = 0; i < 4; ++i) x.part[i] = widen(data.type, bits.part[i]);
+  return x;
+}
+
+YF_INLINE void store_wide(Data data, int64_t offset, const Wide& x) {
+  if (data.type == DType::kFloat32) {
+    four_of_lane<float>(data, offset) = x;
+  } else {
+    Four<uint16_t> bits;
+    for (int i = 0; i < 4; ++i) bits.part[i] = narrow(data.type, x.part[i]);
+    four_of_lane<uint16_t>(data, offset) = bits;
+  }
+}
 
 }  // namespace yf

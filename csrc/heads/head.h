@@ -29,6 +29,7 @@ struct Head {
   int32_t level_count, anchor_count;
   float height, width;  // of the image
   double scale;         // what the reduction multiplies the loss by
+  bool encoded;         // whether the targets are an encoding rather than rows
   Level levels[kMaxLevels];
   float anchors[kMaxAnchors][2];
 

@@ -11,7 +11,7 @@ namespace yf {
 // A line of cells, one a lane, and the way from each to its next channel.
 struct Cursor {
   Data data;
-  int64_t offset, step, channel;
+  int64_t offset, step, channel, anchor = 0;
 
   YF_INLINE Floats load(int64_t at, Mask mask) const {
     return yf::load(data, offset + at * channel, step, mask);
@@ -21,17 +21,19 @@ struct Cursor {
   }
 
   // Each lane has a channel of its own.
-  YF_INLINE Floats load(Ints at, Mask mask) const {
+  YF_INLINE Floats load_picked(Ints at, Mask mask) const {
     return load_scattered(data, mask,
                           [&](int lane) { return offset + lane * step + own(at, lane) * channel; });
   }
-  YF_INLINE void store(Ints at, Mask mask, Floats x) const {
-    store_scattered(data, mask, x, [&](int lane) { return offset + lane * step + own(at, lane) * channel; });
+  YF_INLINE void store_picked(Ints at, Mask mask, Floats x) const {
+    each_lane(mask, [&](int lane) { put(data, offset + lane * step + own(at, lane) * channel, own(x, lane)); });
   }
 
   YF_INLINE Cursor moved(int64_t cells, int64_t channels = 0) const {
-    return {data, offset + cells * step + channels * channel, step, channel};
+    return {data, offset + cells * step + channels * channel, step, channel, anchor};
   }
+
+  YF_INLINE Cursor anchors_on(int count) const { return {data, offset + count * anchor, step, channel, anchor}; }
 
   // The cell of one lane, with the lanes running along its channels.
   YF_INLINE Cursor turned(int lane) const { return {data, offset + lane * step, channel, channel}; }
@@ -69,7 +71,7 @@ struct Views {
     } else if (!by_part && part != Part::kBox) {
       offset += (part == Part::kObjectness ? 4 : 5) * view.channel;
     }
-    return {view.data, offset, view.column, view.channel};
+    return {view.data, offset, view.column, view.channel, view.anchor};
   }
 
   bool is_flat(const Head& head, int level) const {

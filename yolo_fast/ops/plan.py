@@ -18,15 +18,19 @@ head_of = functools.lru_cache(maxsize=256)(heads.from_spec)
 
 
 class Plan:
-    """``scale`` multiplies a loss. The native modules keep their own form of the plan in ``packed``."""
+    """The native modules keep their own form of the plan in ``packed``."""
 
-    def __init__(self, head: Head, geometry: Geometry, device: torch.device, scale: float = 1.0) -> None:
+    scale = 1.0  # what the reduction multiplies a loss by
+    encoded = False  # whether a loss's targets are an encoding rather than rows
+    saved = 0  # how many int32 a loss keeps for its backward
+
+    def __init__(self, head: Head, geometry: Geometry, device: torch.device) -> None:
         if geometry.batch > MAX_BATCH or geometry.boxes > MAX_BOXES:
             raise ValueError(
                 f"a batch may have {MAX_BATCH} images of {MAX_BOXES} predicted boxes, "
                 f"got {geometry.batch} of {geometry.boxes}"
             )
-        self.head, self.geometry, self.scale = head, geometry, scale
+        self.head, self.geometry = head, geometry
         self.packed: bytes | None = None
         self.table_address = 0
         if isinstance(head, YOLOv2) and head.tree is not None:

@@ -1,0 +1,82 @@
+// The errors that the losses are made of, each with its derivative.
+#pragma once
+
+#include "loss/passes.h"
+
+namespace yf {
+
+YF_INLINE Error squared_error(Floats output, Floats target) {
+  return {square(output - target), 2.0f * (output - target)};
+}
+
+YF_INLINE Error absolute_error(Floats output, Floats target) {
+  const Floats miss = output - target;
+  return {abs(miss), select(miss > 0.0f, 1.0f, select(miss < 0.0f, -1.0f, miss))};
+}
+
+// A logit's probability p, q = 1 - p, and minus the logarithm of each: all accurate near 0.
+struct Logistic {
+  Floats p, q, surprise_p, surprise_q;
+
+  YF_INLINE explicit Logistic(Floats logit)
+      : p(sigmoid(logit)), q(sigmoid(-logit)), surprise_p(softplus(-logit)), surprise_q(softplus(logit)) {}
+};
+
+YF_INLINE Error squared_error(const Logistic& output, Floats target) {
+  const Error error = squared_error(output.p, target);
+  return {error.value, error.slope * output.p * output.q};
+}
+
+// weight * x, where a weight of 0 also cancels an infinity.
+YF_INLINE Floats weighted(Floats weight, Floats x) { return select(weight == 0.0f, 0.0f, weight * x); }
+
+YF_INLINE Error cross_entropy(const Logistic& output, Floats target, float positive_weight = 1.0f) {
+  const Floats yes = positive_weight * target, no = 1.0f - target;
+  return {weighted(yes, output.surprise_p) + weighted(no, output.surprise_q), no * output.p - yes * output.q};
+}
+
+// The cross-entropy less the target's own entropy. Near its minimum that difference would be all rounding
+// error, so the parabola that touches it there stands in.
+YF_INLINE Error divergence(const Logistic& output, Floats target) {
+  const Error error = cross_entropy(output, target);
+  const Floats rest = 1.0f - target, miss = output.p - target;
+  const Floats value = error.value + weighted(target, log(target)) + weighted(rest, log(rest));
+  return {select(abs(miss) < 0.01f * min(target, rest), square(miss) / (2.0f * target * rest), value), error.slope};
+}
+
+// Each of one box's classes on its own. error(logit, first class, mask) gives the lanes' errors.
+template <class Tally, class ErrorOf>
+YF_INLINE void emit_classes(Tally& tally, const Port& classes, int32_t count, ErrorOf error) {
+  for (int32_t first = 0; first < count; first += kLanes) {
+    const Mask mask = first_lanes(count - first);
+    emit(tally, kClassTerm, classes, first, mask, error(classes.load(first, mask), first, mask));
+  }
+}
+
+YF_INLINE Floats one_hot(int32_t first, int32_t label) {
+  return select(lane_index() + first == label, 1.0f, splat(0.0f));
+}
+
+// The cross-entropy of a softmax over one box's classes from `begin` to `end`, against labels(first class, mask)
+// which add up to `label_sum`.
+template <class Tally, class Labels>
+YF_INLINE void emit_softmax(Tally& tally, const Port& classes, int32_t begin, int32_t end, float weight,
+                            float label_sum, Labels labels) {
+  Floats peaks = splat(-kInfinity), totals = splat(0.0f);
+  for (int64_t first = begin; first < end; first += kLanes) {
+    const Mask mask = first_lanes(end - first);
+    peaks = max(peaks, select(mask, classes.load(first, mask), -kInfinity));
+  }
+  const float peak = max_lanes(peaks);
+  for (int64_t first = begin; first < end; first += kLanes) {
+    const Mask mask = first_lanes(end - first);
+    totals += select(mask, exp(classes.load(first, mask) - peak), 0.0f);
+  }
+  const Floats total = splat(sum_lanes(totals)), log_total = log(total), share = label_sum / total;
+  emit_classes(tally, classes.moved(begin), end - begin, [&](Floats logit, int32_t first, Mask mask) {
+    const Floats label = labels(begin + first, mask);
+    return weight * Error{weighted(label, (peak - logit) + log_total), share * exp(logit - peak) - label};
+  });
+}
+
+}  // namespace yf

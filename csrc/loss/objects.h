@@ -1,0 +1,165 @@
+// Target rows, checked and turned into objects; and the objects grouped by image.
+#pragma once
+
+#include <array>
+
+#include "device.h"
+#include "heads/coding.h"
+
+namespace yf {
+
+// Zeroed arrays of these lengths, from one allocation.
+template <class... Counts>
+std::array<int32_t*, sizeof...(Counts)> zeroed(Device& device, Counts... counts) {
+  const int64_t total = (int64_t{counts} + ...);
+  int32_t* next = device.scratch<int32_t>(total);
+  device.fill(next, 0, total * sizeof(int32_t));
+  return {((next += counts) - counts)...};
+}
+
+// What reading the rows reports, in zeroed memory.
+enum Status { kBadRow, kDropped, kStatusSize };
+
+// In units of the image.
+struct Object {
+  int32_t image, label;
+  float x, y, w, h;
+};
+
+// By row. A row that takes no part has image -1, and harmless values elsewhere.
+// Arrays that name objects hold the row plus 1, a "link", so that 0 means none.
+struct Objects {
+  int32_t count = 0;
+  int32_t *status = nullptr, *image = nullptr, *label = nullptr;
+  float* box = nullptr;  // [count][4]
+
+  YF_INLINE Object at(int64_t row) const {
+    const float* values = box + 4 * row;
+    return {image[row], label[row], values[0], values[1], values[2], values[3]};
+  }
+
+  YF_INLINE Centred boxes(Ints rows, Mask mask) const {
+    const Ints first = rows * 4;
+    return {gather(box, first, mask), gather(box + 1, first, mask), gather(box + 2, first, mask),
+            gather(box + 3, first, mask)};
+  }
+
+  // Links that come from outside the kernels, with 0 for any that names no row.
+  YF_INLINE Ints checked(Ints links) const { return select((links > 0) & (links <= count), links, 0); }
+};
+
+YF_INLINE Centred in_every_lane(const Object& object) {
+  return {splat(object.x), splat(object.y), splat(object.w), splat(object.h)};
+}
+
+YF_INLINE bool is_index(float value, int32_t count) {
+  return value >= 0.0f && value < to_float(count) && value == to_float(truncate(value));
+}
+
+YF_INLINE bool is_normalised(float value) { return value >= -1.0f && value <= 2.0f; }
+
+// Calls found(objects, row, object) for each object, on one lane, in no stated order. That takes `cost` ns.
+template <class Found>
+Objects read_objects(Device& device, const Head& head, const Tensor& rows, int32_t* status, int64_t cost,
+                     const Found& found) {
+  const int64_t count = rows.size[0], row_stride = rows.stride[0], step = rows.stride[1];
+  int32_t* memory = device.scratch<int32_t>(6 * count);
+  const Objects objects{static_cast<int32_t>(count), status, memory, memory + count,
+                        reinterpret_cast<float*>(memory + 2 * count)};
+  const Data data = rows.data;
+  const int32_t batch = head.batch, num_classes = head.num_classes;
+  device.each(count, 10 + cost, YF_TASK(int64_t row) {
+    const auto column = [&](int i) { return get(data, row * row_stride + i * step); };
+    const float image = column(0), label = column(1), x = column(2), y = column(3), w = column(4), h = column(5);
+    Object object{-1, 0, 0.5f, 0.5f, 0.5f, 0.5f};
+    if (image == -1.0f) {  // padding
+    } else if (!(is_index(image, batch) && is_index(label, num_classes) && is_normalised(x) &&
+                 is_normalised(y) && is_normalised(w) && is_normalised(h))) {
+      atomic_exchange(objects.status + kBadRow, 1);
+    } else if (w <= 0.0f || h <= 0.0f) {
+      atomic_add(objects.status + kDropped, 1);
+    } else {
+      object = {truncate(image), truncate(label), x, y, w, h};
+      found(objects, static_cast<int32_t>(row), object);
+    }
+    objects.image[row] = object.image;
+    objects.label[row] = object.label;
+    float* box = objects.box + 4 * row;
+    box[0] = object.x, box[1] = object.y, box[2] = object.w, box[3] = object.h;
+  });
+  return objects;
+}
+
+// The same, with nothing to do for each.
+Objects read_objects(Device& device, const Head& head, const Tensor& rows);
+
+// Each image's boxes side by side, for lanes to run over.
+struct BoxLists {
+  int32_t* counts = nullptr;  // by image
+  int32_t* begins = nullptr;  // by image; without it, an image has `room` places
+  int64_t room = 0, total = 0;
+  float* fields = nullptr;  // [4][total]
+
+  YF_INLINE int64_t begin(int32_t image) const { return begins ? begins[image] : image * room; }
+
+  YF_INLINE Centred boxes(int64_t first, Mask mask) const {
+    const float* x = fields + first;
+    return {load(x, mask), load(x + total, mask), load(x + 2 * total, mask), load(x + 3 * total, mask)};
+  }
+
+  YF_INLINE Centred in_every_lane(int64_t i) const {
+    const float* x = fields + i;
+    return {splat(x[0]), splat(x[total]), splat(x[2 * total]), splat(x[3 * total])};
+  }
+
+  YF_INLINE void write(int64_t first, Mask mask, const Centred& boxes) const {
+    const uint32_t bits = lane_bits(mask);
+    each_lane(mask, [&](int lane) {
+      float* x = fields + first + count_below(bits, lane);
+      x[0] = own(boxes.x, lane), x[total] = own(boxes.y, lane);
+      x[2 * total] = own(boxes.w, lane), x[3 * total] = own(boxes.h, lane);
+    });
+  }
+
+  // To a list with `room`. The order of the list then differs from run to run.
+  YF_INLINE void append(int32_t image, Mask mask, const Centred& boxes) const {
+    write(image * room + reserve(counts + image, count_bits(lane_bits(mask))), mask, boxes);
+  }
+
+  static YF_INLINE int count_below(uint32_t bits, int lane) { return count_bits(bits & ((1u << lane) - 1)); }
+
+  static YF_INLINE int32_t reserve(int32_t* used, int32_t count) {
+    return at_lane(splat(is_leader() ? atomic_add(used, count) : 0), 0);
+  }
+};
+
+// Lists that can take every predicted box. `counts` is zeroed.
+inline BoxLists lists_with_room(Device& device, const Head& head, int32_t* counts) {
+  const int64_t total = int64_t{head.batch} * head.boxes;
+  return {counts, nullptr, head.boxes, total, device.scratch<float>(4 * total)};
+}
+
+// Each image's objects in the order of their rows.
+struct Groups : BoxLists {
+  int32_t *rows = nullptr, *labels = nullptr;
+};
+
+// What grouping needs to know of each image: how many objects it has, and between which rows.
+struct Census {
+  int32_t* tallies;  // zeroed: [3][batch], and one more for the places given out
+  int32_t batch;
+
+  static int64_t size(const Head& head) { return 3 * int64_t{head.batch} + 1; }
+
+  YF_INLINE int32_t* tally(int64_t which) const { return tallies + which * batch; }
+
+  YF_INLINE void note(const Objects& objects, int32_t row, const Object& object) const {
+    atomic_add(tally(0) + object.image, 1);
+    atomic_max(tally(1) + object.image, objects.count - row);
+    atomic_max(tally(2) + object.image, row + 1);
+  }
+};
+
+Groups group_by_image(Device& device, const Objects& objects, const Census& census);
+
+}  // namespace yf

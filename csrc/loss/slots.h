@@ -1,0 +1,90 @@
+// YOLOv2 and v3: which rows claim each slot (a predicted box), and what the slot should then predict.
+#pragma once
+
+#include "heads/spans.h"
+#include "loss/objects.h"
+
+namespace yf {
+
+// The first anchor of highest IoU with this size in pixels, centre on centre.
+YF_INLINE int best_anchor(const Head& head, float w, float h) {
+  int best = 0;
+  float highest = 0.0f;
+  for (int i = 0; i < head.anchor_count; ++i) {
+    const Rectangle<float> anchor{cornered(0.0f, head.anchors[i][0]), cornered(0.0f, head.anchors[i][1])};
+    const float iou = overlap(Rectangle<float>{cornered(0.0f, w), cornered(0.0f, h)}, anchor).iou;
+    best = iou > highest ? i : best;
+    highest = max(highest, iou);
+  }
+  return best;
+}
+
+// Each slot's claims form a chain, in no stated order.
+struct Slots {
+  Objects objects;
+  int32_t* chains = nullptr;  // by slot: a link
+  int32_t* nexts = nullptr;   // by level and row: a link
+  const Node* tree = nullptr;
+
+  YF_INLINE int32_t* next(int level) const { return nexts + int64_t{level} * objects.count; }
+
+  YF_INLINE void claim(const Head& head, int32_t row, const Object& object) const {
+    const int best = best_anchor(head, object.w * head.width, object.h * head.height);
+    for (int i = 0; i < head.level_count; ++i) {
+      const Level& level = head.levels[i];
+      for (int anchor = 0; anchor < level.anchors; ++anchor) {
+        if (level.mask[anchor] != best) continue;
+        const Place place{object.image, i, anchor, nearest_cell(object.y * to_float(level.rows), level.rows),
+                          nearest_cell(object.x * to_float(level.columns), level.columns)};
+        next(i)[row] = atomic_exchange(chains + box_number(head, place), row + 1);
+        if (next(i)[row]) atomic_add(objects.status + kDropped, 1);
+      }
+    }
+  }
+
+  // The link of each chain's last row, which sets the box.
+  YF_INLINE Ints winners(int level, Ints links) const {
+    Ints last = links;
+    while (any(links > 0)) {
+      links = gather(next(level), links - 1, links > 0);
+      last = max(last, links);
+    }
+    return last;
+  }
+
+  // Calls visit(class) for each class that is 1 in the slot's label. Logistic classes add up over the chain; a
+  // softmax, and so each group of a tree, takes the last row that has a class in it.
+  template <class Visit>
+  YF_INLINE void each_label(const Head& head, int level, int32_t chain, int32_t winner, Visit visit) const {
+    for (int32_t link = chain; link; link = next(level)[link - 1]) {
+      if (head.softmax && !tree && link != winner) continue;
+      for (int32_t node = objects.label[link - 1]; node >= 0; node = tree ? tree[node].parent : -1) {
+        if (!tree || link == winner || !is_overruled(level, chain, link, tree[node])) visit(node);
+      }
+    }
+  }
+
+  YF_INLINE bool is_overruled(int level, int32_t chain, int32_t link, const Node& group) const {
+    for (int32_t other = chain; other; other = next(level)[other - 1]) {
+      if (other <= link) continue;
+      int32_t node = objects.label[other - 1];
+      while (node >= group.end) node = tree[node].parent;  // parents come before their children
+      if (node >= group.begin) return true;
+    }
+    return false;
+  }
+};
+
+// The inverse of anchored_box, with the offsets kept in the cell.
+YF_INLINE Code anchored_code(const Head& head, Place place, const Cells& cells, const Centred& box) {
+  const Level& level = head.levels[place.level];
+  const Size anchor = anchor_size(head, place.level, place.anchor);
+  return {clamp(box.x * to_float(level.columns) - cells.column, 0.0f, 1.0f),
+          clamp(box.y * to_float(level.rows) - cells.row, 0.0f, 1.0f), log(box.w * head.width / anchor.w),
+          log(box.h * head.height / anchor.h)};
+}
+
+// Reads the rows and chains them. With `groups`, also groups the objects by image.
+Slots claim_slots(Device& device, const Head& head, const Tensor& rows, Groups* groups);
+
+}  // namespace yf

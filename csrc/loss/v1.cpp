@@ -1,0 +1,167 @@
+// YOLOv1. The first row to reach a cell keeps it. Four lanes hold one box's x, y, w and h.
+#include "loss/errors.h"
+
+namespace yf {
+namespace {
+
+constexpr float kLinearBelow = 1e-3f;
+
+YF_INLINE Mask size_lanes() { return lane_index() >= 2; }
+
+YF_INLINE Floats grid_lanes(const Head& head) {
+  const Level& level = head.levels[0];
+  return to_float(select(size_lanes(), 1, select(lane_index() == 0, level.columns, splat(level.rows))));
+}
+
+YF_INLINE Place cell_of(const Level& level, const Object& object) {
+  return {object.image, 0, 0, nearest_cell(object.y * to_float(level.rows), level.rows),
+          nearest_cell(object.x * to_float(level.columns), level.columns)};
+}
+
+struct Cellmates {
+  Objects objects;
+  const int32_t* firsts;  // by the number of a cell's box 0: how far from the end its first row is, or 0
+
+  YF_INLINE int32_t row(int32_t first) const { return objects.count - first; }
+
+  // What a perfect prediction holds for a row's box.
+  YF_INLINE Floats code(const Head& head, int32_t row) const {
+    const Place cell = cell_of(head.levels[0], objects.at(row));
+    const Floats box = load(objects.box + 4 * int64_t{row}, first_lanes(4));
+    const Floats corner = to_float(select(lane_index() == 0, cell.column, splat(cell.row)));
+    return select(size_lanes(), head.predicts_sqrt ? sqrt(box) : box, box * grid_lanes(head) - corner);
+  }
+};
+
+Cellmates claim_cells(Device& device, const Head& head, const Tensor& rows) {
+  const auto memory = zeroed(device, int{kStatusSize}, int64_t{head.batch} * head.boxes);
+  int32_t* firsts = memory[1];
+  const Objects objects = read_objects(device, head, rows, memory[0], 10, YF_TASK(const Objects& all, int32_t row, const Object& object) {
+    int32_t* first = firsts + box_number(head, cell_of(head.levels[0], object));
+    if (atomic_max(first, all.count - row)) atomic_add(all.status + kDropped, 1);
+  });
+  return {objects, firsts};
+}
+
+// Offsets, and roots of sizes. The root is signed, and linear near 0, where its slope would be infinite.
+YF_INLINE Error regressed(const Head& head, Floats code) {
+  if (head.predicts_sqrt) return {code, splat(1.0f)};
+  const Floats inverse = select(size_lanes(), 1.0f / sqrt(max(abs(code), kLinearBelow)), 1.0f);
+  return {code * inverse, select(size_lanes() & (abs(code) >= kLinearBelow), 0.5f * inverse, inverse)};
+}
+
+// In units of the image, from the cell's corner.
+YF_INLINE Floats in_image_units(const Head& head, Floats code) {
+  return select(size_lanes(), v1_size(head, code), code / grid_lanes(head));
+}
+
+YF_INLINE Rectangle<float> by_corners(Floats box) {
+  const Extent<float> x = centred(at_lane(box, 0), at_lane(box, 2)), y = centred(at_lane(box, 1), at_lane(box, 3));
+  return {cornered(x.low, x.high), cornered(y.low, y.high)};
+}
+
+struct Choice {
+  int box;
+  float iou;
+};
+
+// The first box of highest IoU, or the first nearest if all are 0. A NaN wins.
+YF_INLINE Choice responsible(const Head& head, const Cursor& boxes, int lane, Floats wanted) {
+  const Floats truth = in_image_units(head, wanted);
+  const Rectangle<float> true_box = by_corners(truth);
+  Choice best{0, 0.0f};
+  int nearest = 0;
+  float least = kInfinity;
+  for (int j = 0; j < head.levels[0].anchors; ++j) {
+    const Floats box = in_image_units(head, boxes.anchors_on(j).turned(lane).load(0, first_lanes(4)));
+    const float iou = overlap(by_corners(box), true_box).iou;
+    const Floats misses = square(box - truth);
+    const float distance = at_lane(misses, 0) + at_lane(misses, 1) + at_lane(misses, 2) + at_lane(misses, 3);
+    if (is_nan(iou)) return {j, iou};
+    best = {iou > best.iou ? j : best.box, max(best.iou, iou)};
+    nearest = distance < least ? j : nearest;
+    least = min(least, distance);
+  }
+  return {best.iou > 0.0f ? best.box : nearest, best.iou};
+}
+
+struct Terms {
+  Head head;
+  Views pred, encoded;
+  Spans spans;
+  Cellmates cells;
+
+  template <class Tally>
+  YF_INLINE void operator()(int64_t task, Tally& tally) const {
+    const Span span = spans.at(head, task);
+    const Port boxes = tally.port(head, pred, Part::kBox, span.place);
+    const Port confidences = tally.port(head, pred, Part::kObjectness, span.place);
+    const Port classes = tally.port(head, pred, Part::kClasses, span.place);
+    const auto stored = [&](Part part, int32_t i) { return encoded.at(head, part, span.place).moved(i); };
+    const Mask four = first_lanes(4);
+
+    for (int32_t i = 0; i < span.count; i += kLanes) {
+      const Mask mask = first_lanes(span.count - i);
+      const Ints firsts = head.encoded ? splat(0) : load(cells.firsts + span.box + i, mask);
+      Floats wanted = head.encoded ? stored(Part::kObjectness, i).load(0, mask) : to_float(min(firsts, 1));
+      Ints chosen = splat(-1);
+      for (const int lane : SetLanes(wanted != 0.0f)) {
+        const int32_t row = cells.row(at_lane(firsts, lane)), label = head.encoded ? 0 : cells.objects.label[row];
+        const Floats code = head.encoded ? stored(Part::kBox, i).turned(lane).load(0, four) : cells.code(head, row);
+        const Choice choice = responsible(head, boxes.in.moved(i), lane, code);
+        chosen = select(lane_index() == lane, choice.box, chosen);
+        if (head.rescore) wanted = select(lane_index() == lane, wanted * choice.iou, wanted);
+
+        const Port box = boxes.anchors_on(choice.box).turned(i + lane);
+        const Error output = regressed(head, box.load(0, four));
+        const Error error = head.lambda_coord * squared_error(output.value, regressed(head, code).value);
+        emit(tally, kBoxTerm, box, 0, four, {error.value, error.slope * output.slope});
+        emit_classes(tally, classes.turned(i + lane), head.num_classes, [&](Floats score, int32_t first, Mask in_range) {
+          const Floats target = head.encoded ? stored(Part::kClasses, i).turned(lane).load(first, in_range) : one_hot(first, label);
+          return head.lambda_class * squared_error(score, target);
+        });
+      }
+      for (int j = 0; j < head.levels[0].anchors; ++j) {
+        const Port confidence = confidences.anchors_on(j).moved(i);
+        const Floats weight = select(chosen == j, head.lambda_obj, splat(head.lambda_noobj));
+        const Error error = squared_error(confidence.load(0, mask), select(chosen == j, wanted, 0.0f));
+        emit(tally, kObjectnessTerm, confidence, 0, mask, weight * error);
+      }
+    }
+  }
+};
+
+}  // namespace
+
+template <class P>
+void v1_loss(P& pass) {
+  const Head& head = pass.head;
+  const Views encoded = head.encoded ? view_encoding(head, pass.targets) : pass.pred;
+  const Cellmates cells = head.encoded ? Cellmates{} : claim_cells(pass.device, head, pass.targets[0]);
+  pass.status = cells.objects.status;
+  const Spans spans(head, {&pass.pred, &encoded, pass.grads});
+  const int64_t objects_each = head.encoded ? 2 : cells.objects.count / max(spans.count(), int64_t{1});
+  pass.reserve(spans.count());
+  pass.run(spans.count(), spans.cost(1) + min(objects_each, int64_t{head.boxes}) * (40 + head.num_classes / 4),
+           Terms{head, pass.pred, encoded, spans, cells});
+}
+
+template void v1_loss(Forward&);
+template void v1_loss(Backward&);
+
+const int32_t* v1_encode(Device& device, const Head& head, const Tensor& rows, const Views& encoded) {
+  const Cellmates cells = claim_cells(device, head, rows);
+  device.teams(cells.objects.count, 20, YF_TASK(int64_t task) {
+    const auto row = static_cast<int32_t>(task);
+    const Object object = cells.objects.at(row);
+    if (object.image < 0) return;
+    const Place cell = cell_of(head.levels[0], object);
+    if (cells.row(cells.firsts[box_number(head, cell)]) != row) return;
+    encoded.at(head, Part::kBox, cell).turned(0).store(0, first_lanes(4), cells.code(head, row));
+    encoded.at(head, Part::kObjectness, cell).store(0, first_lanes(1), splat(1.0f));
+    encoded.at(head, Part::kClasses, cell).store(object.label, first_lanes(1), splat(1.0f));
+  });
+  return cells.objects.status;
+}
+
+}  // namespace yf
