@@ -1,4 +1,4 @@
-"""Builds the native sources for tests: CUDA against the fiber emulator, and either device under sanitizers."""
+"""Builds the native sources for tests: CUDA against the emulator, and either device under sanitizers."""
 
 import fcntl
 import functools

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from yolo_fast.heads import YOLOX, Head, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8
 
@@ -105,16 +105,20 @@ def of_prediction(head: Head, shapes: Sequence[Shape], image_size: Shape | None)
     return Geometry(shapes[0][0], (height, width), tuple(levels))
 
 
+def of_encoding(head: Head, batch: int, image_size: Shape | None) -> Geometry:
+    """Check the arguments of ``encode_targets``, and give its geometry."""
+    check_head(head)
+    if not _has_encoding(head):
+        raise ValueError(f"this {head.kind} has no target encoding: give yolo_loss the rows [T, 6]")
+    if not isinstance(batch, int | SymInt) or batch < 0:
+        raise ValueError(f"batch_size must be an integer, 0 or more, got {batch!r}")
+    return of_image(head, batch, image_size)
+
+
 def encoded_shapes(head: Head, geometry: Geometry) -> list[tuple[int, ...]]:
     """The shapes of what ``encode_targets`` gives."""
     if isinstance(head, YOLOv1):
         return [_v1_shapes(head, geometry.batch)[0]]
-    if not isinstance(head, YOLOv2 | YOLOv3):
-        raise ValueError(f"{head.kind} has no target encoding: give yolo_loss the rows [T, 6]")
-    if isinstance(head, YOLOv3) and head.truth_threshold < 1:
-        raise ValueError(
-            "YOLOv3 with a truth_threshold has no target encoding: give yolo_loss the rows [T, 6]"
-        )
     return [
         (geometry.batch, level.rows, level.columns, level.anchors * (5 + head.num_classes))
         for level in geometry.levels
@@ -128,14 +132,19 @@ def is_encoded(head: Head, geometry: Geometry, shapes: Sequence[Shape]) -> bool:
     name = "targets, unless they are rows [T, 6] of (image, class, cx, cy, w, h),"
     if isinstance(head, YOLOv1):
         _check_v1(head, geometry.batch, shapes, name)
-    elif isinstance(head, YOLOv2 | YOLOv3):
+    elif _has_encoding(head):
         _check_shapes(name, shapes, encoded_shapes(head, geometry))
     else:
         raise ValueError(
-            f"{head.kind} has no target encoding: targets must be rows [T, 6] of (image, class, cx, cy, w, h), "
-            f"got {_show(shapes)}"
+            f"this {head.kind} has no target encoding: targets must be rows [T, 6] of "
+            f"(image, class, cx, cy, w, h), got {_show(shapes)}"
         )
     return True
+
+
+def _has_encoding(head: Head) -> bool:
+    """In the other heads, and with a ``truth_threshold``, the targets depend on the prediction."""
+    return isinstance(head, YOLOv1 | YOLOv2) or (isinstance(head, YOLOv3) and head.truth_threshold == 1)
 
 
 def _anchors_and_strides(head: Head) -> list[tuple[int, int]]:

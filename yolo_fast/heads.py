@@ -47,7 +47,7 @@ def _all(values: Any, test: Any) -> bool:
 
 @dataclass(frozen=True)
 class Head:
-    """The base of all heads. ``spec`` is the head as text, which is how the torch ops and checkpoints take it."""
+    """The base of all heads. ``spec`` is the head as text, as the torch ops and checkpoints take it."""
 
     spec: str = field(init=False, repr=False, compare=False)
     num_classes: int = 80

@@ -75,7 +75,7 @@ struct pybind11::detail::type_caster<yf::Head> {
       value = yf::read_head(plan);
       plan.attr(name) = bytes(reinterpret_cast<const char*>(&value), sizeof value);
     } else {
-      memcpy(&value, PyBytes_AS_STRING(packed.ptr()), sizeof value);
+      memcpy(&value, PyBytes_AsString(packed.ptr()), sizeof value);
     }
     return true;
   }

@@ -1,7 +1,9 @@
 // One set of bindings, linked into a module for each instruction set and into the CUDA module.
 #include "bindings/casters.h"
+#include "bindings/loss.h"
 
 PYBIND11_MODULE(kernels, module) {
   module.attr("source_hash") = yf::kSourceHash;
   module.def("probe", &yf::probe);
+  yf::bind_loss(module);
 }

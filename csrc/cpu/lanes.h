@@ -194,7 +194,8 @@ YF_INLINE void store(Data data, int64_t offset, int64_t stride, Mask mask, Float
   if (__builtin_expect(data.type == DType::kFloat32, 1)) {
     float* to = static_cast<float*>(data.address) + offset;
     if (__builtin_expect(stride == 1, 1)) return store(to, mask, x);
-    for (uint32_t bits = lane_bits(mask); bits; bits &= bits - 1) to[lowest_bit(bits) * stride] = x[lowest_bit(bits)];
+    for (uint32_t bits = lane_bits(mask); bits; bits &= bits - 1)
+      to[lowest_bit(bits) * stride] = x[lowest_bit(bits)];
     return;
   }
   if (stride == 1) {

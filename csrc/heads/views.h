@@ -26,14 +26,17 @@ struct Cursor {
                           [&](int lane) { return offset + lane * step + own(at, lane) * channel; });
   }
   YF_INLINE void store_picked(Ints at, Mask mask, Floats x) const {
-    each_lane(mask, [&](int lane) { put(data, offset + lane * step + own(at, lane) * channel, own(x, lane)); });
+    each_lane(mask,
+              [&](int lane) { put(data, offset + lane * step + own(at, lane) * channel, own(x, lane)); });
   }
 
   YF_INLINE Cursor moved(int64_t cells, int64_t channels = 0) const {
     return {data, offset + cells * step + channels * channel, step, channel, anchor};
   }
 
-  YF_INLINE Cursor anchors_on(int count) const { return {data, offset + count * anchor, step, channel, anchor}; }
+  YF_INLINE Cursor anchors_on(int count) const {
+    return {data, offset + count * anchor, step, channel, anchor};
+  }
 
   // The cell of one lane, with the lanes running along its channels.
   YF_INLINE Cursor turned(int lane) const { return {data, offset + lane * step, channel, channel}; }

@@ -11,15 +11,19 @@ constexpr float kMargin = 1e-9f;
 // Where an object looks for points.
 template <class F>
 YF_INLINE Rectangle<F> region_of(const Head& head, F x, F y, F w, F h) {
-  return {centred(x, select(w < head.widen_below, head.widen_to, w)), centred(y, select(h < head.widen_below, head.widen_to, h))};
+  return {centred(x, select(w < head.widen_below, head.widen_to, w)),
+          centred(y, select(h < head.widen_below, head.widen_to, h))};
 }
 
 template <class F>
 YF_INLINE Mask is_inside(const Rectangle<F>& region, Floats x, Floats y) {
-  return (x - region.x.low > kMargin) & (region.x.high - x > kMargin) & (y - region.y.low > kMargin) & (region.y.high - y > kMargin);
+  return (x - region.x.low > kMargin) & (region.x.high - x > kMargin) & (y - region.y.low > kMargin) &
+         (region.y.high - y > kMargin);
 }
 
-YF_INLINE Floats overlap_of(const Outline& predicted, const Outline& truth) { return max(ciou_fit(predicted, truth).value, 0.0f); }
+YF_INLINE Floats overlap_of(const Outline& predicted, const Outline& truth) {
+  return max(ciou_fit(predicted, truth).value, 0.0f);
+}
 
 YF_INLINE Floats metric_of(const Head& head, Floats logit, Floats overlap) {
   return power(sigmoid(logit), head.alpha) * power(overlap, head.beta);
@@ -33,7 +37,7 @@ struct Aligner {
   Groups groups;
   Assignment assignment;  // owners start as claims, and weights as metrics
   int64_t points;
-  float* fields;    // [5][points]: the predicted edges and angle. Once a point is settled, [0] has its overlap.
+  float* fields;  // [5][points]: the predicted edges and angle. Once a point is settled, [0] has its overlap.
   int32_t* chains;  // by row: the object's points, as the point's number in its image plus 1
   int32_t* nexts;   // by point
 
@@ -66,20 +70,24 @@ struct Aligner {
     if (object.image < 0) return;
     const Centred box = in_pixels(head, in_every_lane(object));
     const Outline truth = true_outline(box, 1.0f);
-    const Rectangle<float> region = region_of(head, at_lane(box.x, 0), at_lane(box.y, 0), at_lane(box.w, 0), at_lane(box.h, 0));
+    const Rectangle<float> region =
+        region_of(head, at_lane(box.x, 0), at_lane(box.y, 0), at_lane(box.w, 0), at_lane(box.h, 0));
     const int64_t image_first = int64_t{object.image} * head.boxes;
     const auto scan = [&](Best& best) {
       for (int level = head.level_count - 1; level >= 0; --level) {  // coarse levels raise the floor cheaply
         const float stride = head.levels[level].stride;
-        scan_region(head, object.image, level, region, [&](Place place, const Cells& cells, Mask mask, int32_t point) {
-          mask = mask & is_inside(region, point_centre(cells.column, stride), point_centre(cells.row, stride));
-          const Outline ours = predicted(image_first + point, mask);
-          const Floats iou = overlap(ours, truth, kEpsilon).iou;  // the metric is at most its power
-          mask = mask & (iou != 0.0f) & !(power(iou, head.beta) < best.floor().merit);
-          if (!any(mask)) return;
-          const Floats logit = pred.at(head, Part::kClasses, place).load(object.label, mask);
-          best.offer(mask, metric_of(head, logit, overlap_of(ours, truth)), lane_index() + point);
-        });
+        scan_region(head, object.image, level, region,
+                    [&](Place place, const Cells& cells, Mask mask, int32_t point) {
+                      mask = mask & is_inside(region, point_centre(cells.column, stride),
+                                              point_centre(cells.row, stride));
+                      const Outline ours = predicted(image_first + point, mask);
+                      const Floats iou =
+                          overlap(ours, truth, kEpsilon).iou;  // the metric is at most its power
+                      mask = mask & (iou != 0.0f) & !(power(iou, head.beta) < best.floor().merit);
+                      if (!any(mask)) return;
+                      const Floats logit = pred.at(head, Part::kClasses, place).load(object.label, mask);
+                      best.offer(mask, metric_of(head, logit, overlap_of(ours, truth)), lane_index() + point);
+                    });
       }
     };
     choose_best(head.top_k, 0.0f, scan, [&](Mask mask, Floats, Ints taken) {
@@ -106,13 +114,17 @@ struct Aligner {
           return any(mask) ? select(mask, overlap_of(one, true_outline(box, 1.0f)), 0.0f) : splat(0.0f);
         };
       });
-      const Floats overlaps = overlap_of(ours, true_outline(in_pixels(head, objects.boxes(owners - 1, owned)), 1.0f));
-      const Floats logits = pred.at(head, Part::kClasses, span.place).moved(i).load_picked(gather(objects.label, owners - 1, owned), owned);
+      const Floats overlaps =
+          overlap_of(ours, true_outline(in_pixels(head, objects.boxes(owners - 1, owned)), 1.0f));
+      const Floats logits = pred.at(head, Part::kClasses, span.place)
+                                .moved(i)
+                                .load_picked(gather(objects.label, owners - 1, owned), owned);
       store(assignment.owners + point, owned, owners);
       store(assignment.weights + point, owned, metric_of(head, logits, overlaps));
       store(fields + point, owned, overlaps);
       each_lane(owned, [&](int lane) {
-        nexts[point + lane] = atomic_exchange(chains + own(owners, lane) - 1, level.first_box + span.cell + i + lane + 1);
+        nexts[point + lane] =
+            atomic_exchange(chains + own(owners, lane) - 1, level.first_box + span.cell + i + lane + 1);
       });
     }
   }
@@ -155,23 +167,31 @@ struct Aligner {
 
 }  // namespace
 
-Objects assign_aligned(Device& device, const Head& head, const Views& pred, const Tensor& rows, Assignment assignment) {
+Objects assign_aligned(Device& device, const Head& head, const Views& pred, const Tensor& rows,
+                       Assignment assignment) {
   const int64_t points = int64_t{head.batch} * head.boxes;
   const auto memory = zeroed(device, int{kStatusSize}, rows.size[0], Census::size(head));
   device.fill(assignment.owners, 0, points * sizeof(int32_t));
   const Census census{memory[2], head.batch};
-  const Objects objects = read_objects(device, head, rows, memory[0], 10,
+  const Objects objects = read_objects(
+      device, head, rows, memory[0], 10,
       YF_TASK(const Objects& all, int32_t row, const Object& object) { census.note(all, row, object); });
   if (objects.count == 0) return objects;
 
   float* fields = device.scratch<float>(6 * points);
   const Spans spans(head, {&pred});
-  const Aligner aligner{head, pred, spans, objects, group_by_image(device, objects, census), assignment, points,
-                        fields, memory[1], reinterpret_cast<int32_t*>(fields + 5 * points)};
-  device.teams(spans.count(), spans.cost(5 + 2 * head.reg_max), YF_TASK(int64_t task) { aligner.decode(aligner.spans.at(aligner.head, task)); });
-  device.teams(objects.count, 500 + head.boxes / 4, YF_TASK(int64_t row) { aligner.take_best(static_cast<int32_t>(row)); });
-  device.teams(spans.count(), spans.cost(0.2) + 1000 * int64_t{objects.count} / max(spans.count(), int64_t{1}),
-               YF_TASK(int64_t task) { aligner.settle(aligner.spans.at(aligner.head, task)); });
+  const Aligner aligner{
+      head,       pred,   spans,  objects,   group_by_image(device, objects, census),
+      assignment, points, fields, memory[1], reinterpret_cast<int32_t*>(fields + 5 * points)};
+  device.teams(
+      spans.count(), spans.cost(5 + 2 * head.reg_max),
+      YF_TASK(int64_t task) { aligner.decode(aligner.spans.at(aligner.head, task)); });
+  device.teams(
+      objects.count, 500 + head.boxes / 4,
+      YF_TASK(int64_t row) { aligner.take_best(static_cast<int32_t>(row)); });
+  device.teams(
+      spans.count(), spans.cost(0.2) + 1000 * int64_t{objects.count} / max(spans.count(), int64_t{1}),
+      YF_TASK(int64_t task) { aligner.settle(aligner.spans.at(aligner.head, task)); });
   device.each(objects.count, 100, YF_TASK(int64_t row) { aligner.weigh(static_cast<int32_t>(row)); });
   return objects;
 }

@@ -20,10 +20,12 @@ YF_INLINE Rectangles by_corners(Floats left, Floats top, Floats right, Floats bo
 // `box` is in pixels, and the result in units of so many.
 YF_INLINE Outline true_outline(const Centred& box, float unit) {
   const Rectangles edges = to_rectangles(box);
-  return outline(by_corners(edges.x.low / unit, edges.y.low / unit, edges.x.high / unit, edges.y.high / unit));
+  return outline(
+      by_corners(edges.x.low / unit, edges.y.low / unit, edges.x.high / unit, edges.y.high / unit));
 }
 
 // Reads the rows, and writes all of `assignment`.
-Objects assign_aligned(Device& device, const Head& head, const Views& pred, const Tensor& rows, Assignment assignment);
+Objects assign_aligned(Device& device, const Head& head, const Views& pred, const Tensor& rows,
+                       Assignment assignment);
 
 }  // namespace yf

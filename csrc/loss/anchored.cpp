@@ -8,10 +8,14 @@ namespace {
 // A verdict is 0, this, or the link of an object that the slot overlaps by more than truth_threshold.
 constexpr int32_t kIgnored = -1;
 
-YF_INLINE bool has_truth_threshold(const Head& head) { return head.kind == Kind::kV3 && head.truth_threshold < 1.0f; }
+YF_INLINE bool has_truth_threshold(const Head& head) {
+  return head.kind == Kind::kV3 && head.truth_threshold < 1.0f;
+}
 
-YF_INLINE Ints judge(const Head& head, const Groups& groups, int32_t image, const Rectangles& predicted, Mask mask) {
-  const float least = has_truth_threshold(head) ? min(head.truth_threshold, head.ignore_threshold) : head.ignore_threshold;
+YF_INLINE Ints judge(const Head& head, const Groups& groups, int32_t image, const Rectangles& predicted,
+                     Mask mask) {
+  const float least =
+      has_truth_threshold(head) ? min(head.truth_threshold, head.ignore_threshold) : head.ignore_threshold;
   // The lanes' hull and range of areas rule out most objects, many at a time. An IoU is at most the shared
   // area over the larger one; the margin covers rounding.
   mask = mask & !is_nan(predicted.x.low + predicted.y.low);
@@ -92,7 +96,8 @@ struct Terms {
 
       const Logistic objectness(slot.load(4, mask));
       const Floats weight = select(wanted.positive, 0.5f * head.lambda_obj, splat(0.5f * head.lambda_noobj));
-      const Error error = v2 ? weight * squared_error(objectness, wanted.objectness) : cross_entropy(objectness, wanted.objectness);
+      const Error error = v2 ? weight * squared_error(objectness, wanted.objectness)
+                             : cross_entropy(objectness, wanted.objectness);
       emit(tally, kObjectnessTerm, slot, 4, mask & (wanted.positive | (verdict != kIgnored)), error);
       if (with_prior) {
         const Mask rest = mask & !wanted.positive;
@@ -103,8 +108,8 @@ struct Terms {
   }
 
   template <class Tally>
-  YF_INLINE void emit_positives(Tally& tally, const Port& slot, const Cursor& stored, Place place, const Cells& cells,
-                                Wanted& wanted) const {
+  YF_INLINE void emit_positives(Tally& tally, const Port& slot, const Cursor& stored, Place place,
+                                const Cells& cells, Wanted& wanted) const {
     const Mask positive = wanted.positive;
     Code code;
     Centred truth;
@@ -118,7 +123,8 @@ struct Terms {
     }
     const Code logits = load_code(slot.in, positive);
     const Floats size_weight = 2.0f - min(truth.w, 1.0f) * min(truth.h, 1.0f);
-    emit_box(tally, slot, positive, logits, code, head.kind == Kind::kV2 ? head.lambda_coord * size_weight : size_weight);
+    emit_box(tally, slot, positive, logits, code,
+             head.kind == Kind::kV2 ? head.lambda_coord * size_weight : size_weight);
     if (head.rescore) {
       const Rectangles predicted = to_rectangles(anchored_box(head, place, cells, with_offsets(logits)));
       wanted.objectness *= select(positive, overlap(predicted, to_rectangles(truth)).iou, 0.0f);
@@ -130,9 +136,11 @@ struct Terms {
   }
 
   template <class Tally>
-  YF_INLINE void emit_box(Tally& tally, const Port& slot, Mask mask, const Code& logits, const Code& code, Floats weight) const {
+  YF_INLINE void emit_box(Tally& tally, const Port& slot, Mask mask, const Code& logits, const Code& code,
+                          Floats weight) const {
     const auto offset_error = [&](Floats logit, Floats target) {
-      return head.kind == Kind::kV2 ? 0.5f * squared_error(Logistic(logit), target) : divergence(Logistic(logit), target);
+      return head.kind == Kind::kV2 ? 0.5f * squared_error(Logistic(logit), target)
+                                    : divergence(Logistic(logit), target);
     };
     emit(tally, kBoxTerm, slot, 0, mask, weight * offset_error(logits.x, code.x));
     emit(tally, kBoxTerm, slot, 1, mask, weight * offset_error(logits.y, code.y));
@@ -146,18 +154,22 @@ struct Terms {
                             int32_t winner, int32_t verdict) const {
     const float weight = head.kind == Kind::kV2 ? head.lambda_class : 1.0f;
     const auto stored_labels = [&](int32_t first, Mask mask) { return stored.load(first, mask); };
-    const auto group_of = [&](int32_t label) { return slots.tree ? slots.tree[label] : Node{-1, 0, head.num_classes}; };
+    const auto group_of = [&](int32_t label) {
+      return slots.tree ? slots.tree[label] : Node{-1, 0, head.num_classes};
+    };
     if (!head.softmax) {
       const int32_t overlapped = verdict ? slots.objects.label[verdict - 1] : -1;
       emit_classes(tally, classes, head.num_classes, [&](Floats logit, int32_t first, Mask mask) {
         Floats labels = head.encoded ? stored_labels(first, mask) : one_hot(first, overlapped);
-        slots.each_label(head, level, chain, winner, [&](int32_t label) { labels = max(labels, one_hot(first, label)); });
+        slots.each_label(head, level, chain, winner,
+                         [&](int32_t label) { labels = max(labels, one_hot(first, label)); });
         return weight * cross_entropy(Logistic(logit), labels);
       });
     } else if (!head.encoded) {
       slots.each_label(head, level, chain, winner, [&](int32_t label) {
         const Node group = group_of(label);
-        emit_softmax(tally, classes, group.begin, group.end, weight, 1.0f, [&](int32_t first, Mask) { return one_hot(first, label); });
+        emit_softmax(tally, classes, group.begin, group.end, weight, 1.0f,
+                     [&](int32_t first, Mask) { return one_hot(first, label); });
       });
     } else {
       for (int32_t begin = 0, end; begin < head.num_classes; begin = end) {
@@ -167,7 +179,8 @@ struct Terms {
           const Floats labels = stored_labels(first, first_lanes(end - first));
           sums += labels, sizes += abs(labels);
         }
-        if (any(sizes != 0.0f)) emit_softmax(tally, classes, begin, end, weight, sum_lanes(sums), stored_labels);
+        if (any(sizes != 0.0f))
+          emit_softmax(tally, classes, begin, end, weight, sum_lanes(sums), stored_labels);
       }
     }
   }
@@ -176,16 +189,18 @@ struct Terms {
 // The boxes that an encoding holds, which form its ignore mask.
 BoxLists list_encoded(Device& device, const Head& head, const Views& encoded, const Spans& spans) {
   const BoxLists lists = lists_with_room(device, head, zeroed(device, head.batch)[0]);
-  device.teams(spans.count(), spans.cost(3), YF_TASK(int64_t task) {
-    const Span span = spans.at(head, task);
-    for (int32_t i = 0; i < span.count; i += kLanes) {
-      const Cursor stored = encoded.at(head, Part::kBox, span.place).moved(i);
-      const Mask positive = stored.load(4, first_lanes(span.count - i)) != 0.0f;
-      if (!any(positive)) continue;
-      const Cells cells = cells_from(head.levels[span.place.level], span.cell + i);
-      lists.append(span.place.image, positive, anchored_box(head, span.place, cells, load_code(stored, positive)));
-    }
-  });
+  device.teams(
+      spans.count(), spans.cost(3), YF_TASK(int64_t task) {
+        const Span span = spans.at(head, task);
+        for (int32_t i = 0; i < span.count; i += kLanes) {
+          const Cursor stored = encoded.at(head, Part::kBox, span.place).moved(i);
+          const Mask positive = stored.load(4, first_lanes(span.count - i)) != 0.0f;
+          if (!any(positive)) continue;
+          const Cells cells = cells_from(head.levels[span.place.level], span.cell + i);
+          lists.append(span.place.image, positive,
+                       anchored_box(head, span.place, cells, load_code(stored, positive)));
+        }
+      });
   return lists;
 }
 

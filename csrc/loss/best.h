@@ -26,7 +26,8 @@ class Best {
   static constexpr int kParts = kLanes >= 16 ? 1 : 16 / kLanes, kRoom = kParts * kLanes;
 
   // Takes `wanted` points with a merit above `least` that come after `ceiling`.
-  YF_INLINE Best(int wanted, float least, Rank ceiling) : wanted_(wanted), floor_{least, -1}, ceiling_(ceiling) {
+  YF_INLINE Best(int wanted, float least, Rank ceiling)
+      : wanted_(wanted), floor_{least, -1}, ceiling_(ceiling) {
     for (int i = 0; i < kParts; ++i) merits_[i] = splat(least), points_[i] = splat(-1);
   }
 
@@ -45,7 +46,8 @@ class Best {
 
   template <class Take>
   YF_INLINE void hand_over(Take take) const {
-    for (int i = 0; i < kParts; ++i) take(first_lanes(wanted_ - i * kLanes) & (points_[i] >= 0), merits_[i], points_[i]);
+    for (int i = 0; i < kParts; ++i)
+      take(first_lanes(wanted_ - i * kLanes) & (points_[i] >= 0), merits_[i], points_[i]);
   }
 
  private:

@@ -41,7 +41,8 @@ YF_INLINE Error divergence(const Logistic& output, Floats target) {
   const Error error = cross_entropy(output, target);
   const Floats rest = 1.0f - target, miss = output.p - target;
   const Floats value = error.value + weighted(target, log(target)) + weighted(rest, log(rest));
-  return {select(abs(miss) < 0.01f * min(target, rest), square(miss) / (2.0f * target * rest), value), error.slope};
+  return {select(abs(miss) < 0.01f * min(target, rest), square(miss) / (2.0f * target * rest), value),
+          error.slope};
 }
 
 // Each of one box's classes on its own. error(logit, first class, mask) gives the lanes' errors.
@@ -57,8 +58,8 @@ YF_INLINE Floats one_hot(int32_t first, int32_t label) {
   return select(lane_index() + first == label, 1.0f, splat(0.0f));
 }
 
-// The cross-entropy of a softmax over one box's classes from `begin` to `end`, against labels(first class, mask)
-// which add up to `label_sum`.
+// The cross-entropy of a softmax over one box's classes from `begin` to `end`, against labels(first class,
+// mask) which add up to `label_sum`.
 template <class Tally, class Labels>
 YF_INLINE void emit_softmax(Tally& tally, const Port& classes, int32_t begin, int32_t end, float weight,
                             float label_sum, Labels labels) {

@@ -11,12 +11,17 @@ T* address(const MaybeTensor& tensor) {
 template <class P>
 void run_head(P& pass) {
   switch (pass.head.kind) {
-    case Kind::kV1: return v1_loss(pass);
+    case Kind::kV1:
+      return v1_loss(pass);
     case Kind::kV2:
-    case Kind::kV3: return anchored_loss(pass);
-    case Kind::kV5: return v5_loss(pass);
-    case Kind::kV8: return v8_loss(pass);
-    case Kind::kX: return yolox_loss(pass);
+    case Kind::kV3:
+      return anchored_loss(pass);
+    case Kind::kV5:
+      return v5_loss(pass);
+    case Kind::kV8:
+      return v8_loss(pass);
+    case Kind::kX:
+      return yolox_loss(pass);
   }
 }
 
@@ -35,7 +40,8 @@ bool loss_forward(const Context& context, const Head& head, const Tensors& pred,
                   const MaybeTensor& seen, const Tensor& loss, const MaybeTensor& terms,
                   const MaybeTensor& dropped, const MaybeTensor& saved) {
   Device device(context);
-  Forward pass{{device, head, view_prediction(head, pred), targets, address<int64_t>(seen), address<int32_t>(saved)}};
+  Forward pass{
+      {device, head, view_prediction(head, pred), targets, address<int64_t>(seen), address<int32_t>(saved)}};
   run_head(pass);
 
   float *loss_out = loss.as<float>(), *terms_out = address<float>(terms);
@@ -43,18 +49,19 @@ bool loss_forward(const Context& context, const Head& head, const Tensors& pred,
   int32_t* divisor_out = pass.divides() ? pass.saved : nullptr;
   const int32_t* status = pass.status;
   const double scale = head.scale;
-  device.total<kSums>(pass.parts, pass.tasks, YF_TASK(const double* totals) {
-    const float divisor = max(static_cast<float>(totals[kShare]), 1.0f);
-    const double factor = status && status[kBadRow] ? kNaN : scale / divisor;
-    double sum = 0;
-    for (int term = 0; term < kShare; ++term) {
-      sum += totals[term] * factor;
-      if (terms_out) terms_out[term] = static_cast<float>(totals[term] * factor);
-    }
-    *loss_out = static_cast<float>(sum);
-    if (dropped_out) *dropped_out = status ? status[kDropped] : 0;
-    if (divisor_out) *divisor_out = to_bits(divisor);
-  });
+  device.total<kSums>(
+      pass.parts, pass.tasks, YF_TASK(const double* totals) {
+        const float divisor = max(static_cast<float>(totals[kShare]), 1.0f);
+        const double factor = status && status[kBadRow] ? kNaN : scale / divisor;
+        double sum = 0;
+        for (int term = 0; term < kShare; ++term) {
+          sum += totals[term] * factor;
+          if (terms_out) terms_out[term] = static_cast<float>(totals[term] * factor);
+        }
+        *loss_out = static_cast<float>(sum);
+        if (dropped_out) *dropped_out = status ? status[kDropped] : 0;
+        if (divisor_out) *divisor_out = to_bits(divisor);
+      });
   return has_bad_row(status);
 }
 
@@ -71,9 +78,12 @@ void loss_backward(const Context& context, const Head& head, const Tensors& pred
     }
   }
   const Views grad_views = view_prediction(head, grads);
-  const Upstream upstream{address<float>(grad_loss), address<float>(grad_terms), grad_terms ? grad_terms->stride[0] : 0};
-  Backward pass{{device, head, view_prediction(head, pred), targets, address<int64_t>(seen), address<int32_t>(saved)},
-                &grad_views, upstream};
+  const Upstream upstream{address<float>(grad_loss), address<float>(grad_terms),
+                          grad_terms ? grad_terms->stride[0] : 0};
+  Backward pass{
+      {device, head, view_prediction(head, pred), targets, address<int64_t>(seen), address<int32_t>(saved)},
+      &grad_views,
+      upstream};
   run_head(pass);
 }
 
@@ -87,10 +97,11 @@ bool encode(const Context& context, const Head& head, const Tensor& rows, const 
   for (const Tensor& tensor : encoded) {
     float* values = tensor.as<float>();
     const int64_t count = tensor.elements();
-    device.each(kSpoilers, 1, YF_TASK(int64_t first) {
-      if (!status[kBadRow]) return;
-      for (int64_t i = first; i < count; i += kSpoilers) values[i] = kNaN;
-    });
+    device.each(
+        kSpoilers, 1, YF_TASK(int64_t first) {
+          if (!status[kBadRow]) return;
+          for (int64_t i = first; i < count; i += kSpoilers) values[i] = kNaN;
+        });
   }
   return has_bad_row(status);
 }

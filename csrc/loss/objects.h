@@ -68,25 +68,27 @@ Objects read_objects(Device& device, const Head& head, const Tensor& rows, int32
                         reinterpret_cast<float*>(memory + 2 * count)};
   const Data data = rows.data;
   const int32_t batch = head.batch, num_classes = head.num_classes;
-  device.each(count, 10 + cost, YF_TASK(int64_t row) {
-    const auto column = [&](int i) { return get(data, row * row_stride + i * step); };
-    const float image = column(0), label = column(1), x = column(2), y = column(3), w = column(4), h = column(5);
-    Object object{-1, 0, 0.5f, 0.5f, 0.5f, 0.5f};
-    if (image == -1.0f) {  // padding
-    } else if (!(is_index(image, batch) && is_index(label, num_classes) && is_normalised(x) &&
-                 is_normalised(y) && is_normalised(w) && is_normalised(h))) {
-      atomic_exchange(objects.status + kBadRow, 1);
-    } else if (w <= 0.0f || h <= 0.0f) {
-      atomic_add(objects.status + kDropped, 1);
-    } else {
-      object = {truncate(image), truncate(label), x, y, w, h};
-      found(objects, static_cast<int32_t>(row), object);
-    }
-    objects.image[row] = object.image;
-    objects.label[row] = object.label;
-    float* box = objects.box + 4 * row;
-    box[0] = object.x, box[1] = object.y, box[2] = object.w, box[3] = object.h;
-  });
+  device.each(
+      count, 10 + cost, YF_TASK(int64_t row) {
+        const auto column = [&](int i) { return get(data, row * row_stride + i * step); };
+        const float image = column(0), label = column(1), x = column(2), y = column(3), w = column(4),
+                    h = column(5);
+        Object object{-1, 0, 0.5f, 0.5f, 0.5f, 0.5f};
+        if (image == -1.0f) {  // padding
+        } else if (!(is_index(image, batch) && is_index(label, num_classes) && is_normalised(x) &&
+                     is_normalised(y) && is_normalised(w) && is_normalised(h))) {
+          atomic_exchange(objects.status + kBadRow, 1);
+        } else if (w <= 0.0f || h <= 0.0f) {
+          atomic_add(objects.status + kDropped, 1);
+        } else {
+          object = {truncate(image), truncate(label), x, y, w, h};
+          found(objects, static_cast<int32_t>(row), object);
+        }
+        objects.image[row] = object.image;
+        objects.label[row] = object.label;
+        float* box = objects.box + 4 * row;
+        box[0] = object.x, box[1] = object.y, box[2] = object.w, box[3] = object.h;
+      });
   return objects;
 }
 

@@ -25,9 +25,7 @@ YF_INLINE Error operator*(Weight weight, const Error& error) {
 struct Port {
   Cursor in, out;
 
-  YF_INLINE Floats load(int64_t at, Mask mask) const {
-    return in.load(at, mask);
-  }
+  YF_INLINE Floats load(int64_t at, Mask mask) const { return in.load(at, mask); }
   YF_INLINE Port moved(int64_t cells, int64_t channels = 0) const {
     return {in.moved(cells, channels), out.moved(cells, channels)};
   }
@@ -100,14 +98,15 @@ struct Forward : Pass {
   void run(int64_t count, int64_t cost, const Body& body) {
     float* own_parts = parts + tasks * kSums;
     tasks += count;
-    device.teams(count, cost, YF_TASK(int64_t task) {
-      Sums tally;
-      body(task, tally);
-      for (int term = 0; term < kSums; ++term) {
-        const float sum = sum_lanes(tally.sums[term]);
-        if (is_leader()) own_parts[task * kSums + term] = sum;
-      }
-    });
+    device.teams(
+        count, cost, YF_TASK(int64_t task) {
+          Sums tally;
+          body(task, tally);
+          for (int term = 0; term < kSums; ++term) {
+            const float sum = sum_lanes(tally.sums[term]);
+            if (is_leader()) own_parts[task * kSums + term] = sum;
+          }
+        });
   }
 };
 
@@ -130,15 +129,17 @@ struct Backward : Pass {
     const Upstream from = upstream;
     const int32_t *rows_status = status, *divisor = divides() ? saved : nullptr;
     const auto scale = static_cast<float>(head.scale);
-    device.teams(count, cost, YF_TASK(int64_t task) {
-      Slopes tally{views, {}};
-      const float common = rows_status && rows_status[kBadRow] ? kNaN : scale / (divisor ? from_bits(*divisor) : 1.0f);
-      for (int term = 0; term < kShare; ++term) {
-        const float of_term = from.terms ? from.terms[term * from.term_stride] : 0.0f;
-        tally.factors[term] = ((from.loss ? *from.loss : 0.0f) + of_term) * common;
-      }
-      body(task, tally);
-    });
+    device.teams(
+        count, cost, YF_TASK(int64_t task) {
+          Slopes tally{views, {}};
+          const float common =
+              rows_status && rows_status[kBadRow] ? kNaN : scale / (divisor ? from_bits(*divisor) : 1.0f);
+          for (int term = 0; term < kShare; ++term) {
+            const float of_term = from.terms ? from.terms[term * from.term_stride] : 0.0f;
+            tally.factors[term] = ((from.loss ? *from.loss : 0.0f) + of_term) * common;
+          }
+          body(task, tally);
+        });
   }
 };
 

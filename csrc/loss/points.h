@@ -1,4 +1,5 @@
-// What YOLOv8 and YOLOX share: objects look for points, take their best, and settle who keeps a contested one.
+// What YOLOv8 and YOLOX share: objects look for points, take their best, and settle who keeps a contested
+// one.
 #pragma once
 
 #include "heads/spans.h"
@@ -12,7 +13,9 @@ constexpr int32_t kContested = INT32_MAX;
 
 // In pixels.
 template <class F>
-YF_INLINE F point_centre(F cell, float stride) { return (cell + 0.5f) * stride; }
+YF_INLINE F point_centre(F cell, float stride) {
+  return (cell + 0.5f) * stride;
+}
 
 // The cells of a level, from first to last, that cover every point between two positions in pixels.
 struct CellRange {
@@ -24,13 +27,15 @@ struct CellRange {
 
 // Calls visit(place, cells, mask, first point) along the rows of a level that cover a region in pixels.
 template <class Visit>
-YF_INLINE void scan_region(const Head& head, int32_t image, int level_number, const Rectangle<float>& region, Visit visit) {
+YF_INLINE void scan_region(const Head& head, int32_t image, int level_number, const Rectangle<float>& region,
+                           Visit visit) {
   const Level& level = head.levels[level_number];
   const CellRange columns(region.x.low, region.x.high, level.stride, level.columns);
   const CellRange rows(region.y.low, region.y.high, level.stride, level.rows);
   for (int32_t row = rows.first; row <= rows.last; ++row) {
     for (int32_t column = columns.first; column <= columns.last; column += kLanes) {
-      visit(Place{image, level_number, 0, row, column}, Cells{to_float(lane_index() + column), splat(to_float(row))},
+      visit(Place{image, level_number, 0, row, column},
+            Cells{to_float(lane_index() + column), splat(to_float(row))},
             first_lanes(columns.last + 1 - column), level.first_box + row * level.columns + column);
     }
   }

@@ -26,7 +26,8 @@ YF_INLINE void mark_candidates(const Head& head, const Object& object, int32_t* 
     const CellRange rows(region.y.low, region.y.high, level.stride, level.rows);
     for (int32_t row = rows.first; row <= rows.last; ++row) {
       for (int32_t column = columns.first; column <= columns.last; ++column) {
-        if (is_near(head, level.stride, to_float(column), to_float(row), object.x * head.width, object.y * head.height)) {
+        if (is_near(head, level.stride, to_float(column), to_float(row), object.x * head.width,
+                    object.y * head.height)) {
           atomic_exchange(marks + box_number(head, {object.image, i, 0, row, column}), 1);
         }
       }
@@ -34,7 +35,9 @@ YF_INLINE void mark_candidates(const Head& head, const Object& object, int32_t* 
   }
 }
 
-YF_INLINE Floats score_of(Floats class_logit, Floats objectness) { return sqrt(sigmoid(class_logit) * objectness); }
+YF_INLINE Floats score_of(Floats class_logit, Floats objectness) {
+  return sqrt(sigmoid(class_logit) * objectness);
+}
 
 // The cross-entropy of a point's scores against no class. One logarithm serves four classes, whose product
 // cannot underflow: 1 - score is 0 or at least 2^-24.
@@ -54,7 +57,8 @@ YF_INLINE Floats background_cost(const Head& head, const Cursor& point, Mask mas
 }
 
 // Minus the cost of a point for an object.
-YF_INLINE Floats merit_of(const Head& head, const Centred& predicted, const Centred& truth, Floats background, Floats score, Mask near) {
+YF_INLINE Floats merit_of(const Head& head, const Centred& predicted, const Centred& truth, Floats background,
+                          Floats score, Mask near) {
   const Floats class_cost = background + (max(log(1.0f - score), kLeastLog) - max(log(score), kLeastLog));
   const Floats iou = overlap(to_rectangles(predicted), to_rectangles(truth)).iou;
   return -(class_cost - head.iou_cost * log(iou + kLeastIou) + select(near, 0.0f, splat(kFarCost)));
@@ -78,7 +82,8 @@ struct Matcher {
       const Mask marked = load(marks + span.box + i, first_lanes(span.count - i)) != 0;
       if (!any(marked)) continue;
       const Cursor point = pred.at(head, Part::kBox, span.place).moved(i);
-      candidates.append(span.place.image, marked, yolox_box(level.stride, cells_from(level, span.cell + i), load_code(point, marked)));
+      candidates.append(span.place.image, marked,
+                        yolox_box(level.stride, cells_from(level, span.cell + i), load_code(point, marked)));
       store(backgrounds + span.box + i, marked, background_cost(head, point, marked));
     }
   }
@@ -89,12 +94,14 @@ struct Matcher {
     const auto scan = [&](Best& best) {
       for (int32_t first = 0, count = candidates.counts[image]; first < count; first += kLanes) {
         const Mask mask = first_lanes(count - first);
-        const Floats iou = overlap(to_rectangles(candidates.boxes(candidates.begin(image) + first, mask)), truth).iou;
+        const Floats iou =
+            overlap(to_rectangles(candidates.boxes(candidates.begin(image) + first, mask)), truth).iou;
         const Mask counts = mask & (iou >= best.floor().merit) & (iou > 0.0f);
         if (any(counts)) best.offer(counts, iou, lane_index() + first);
       }
     };
-    choose_best(head.top_k, 0.0f, scan, [&](Mask mask, Floats ious, Ints) { sum += sum_lanes(select(mask, ious, 0.0f)); });
+    choose_best(head.top_k, 0.0f, scan,
+                [&](Mask mask, Floats ious, Ints) { sum += sum_lanes(select(mask, ious, 0.0f)); });
     return truncate(clamp(sum, 1.0f, to_float(head.top_k)));
   }
 
@@ -107,19 +114,25 @@ struct Matcher {
     const auto each_strip = [&](bool near_only, auto visit) {
       for (int level = 0; level < head.level_count; ++level) {
         const float stride = head.levels[level].stride;
-        const Rectangle<float> region = around(head, object, near_only ? head.center_radius * stride : kInfinity);
-        scan_region(head, object.image, level, region, [&](Place place, const Cells& cells, Mask mask, int32_t point) {
-          const Mask near = mask & is_near(head, stride, cells.column, cells.row, truth.x, truth.y);
-          mask = near_only ? near : load(marks + image_first + point, mask) != 0;
-          if (any(mask)) visit(place, cells, mask, near, point);
-        });
+        const Rectangle<float> region =
+            around(head, object, near_only ? head.center_radius * stride : kInfinity);
+        scan_region(head, object.image, level, region,
+                    [&](Place place, const Cells& cells, Mask mask, int32_t point) {
+                      const Mask near =
+                          mask & is_near(head, stride, cells.column, cells.row, truth.x, truth.y);
+                      mask = near_only ? near : load(marks + image_first + point, mask) != 0;
+                      if (any(mask)) visit(place, cells, mask, near, point);
+                    });
       }
     };
     int32_t near_count = 0;
-    each_strip(true, [&](Place, const Cells&, Mask mask, Mask, int32_t) { near_count += count_bits(lane_bits(mask)); });
+    each_strip(true, [&](Place, const Cells&, Mask mask, Mask, int32_t) {
+      near_count += count_bits(lane_bits(mask));
+    });
 
     const auto scan = [&](Best& best) {
-      each_strip(near_wins && near_count >= wanted, [&](Place place, const Cells& cells, Mask mask, Mask near, int32_t point) {
+      each_strip(near_wins && near_count >= wanted, [&](Place place, const Cells& cells, Mask mask, Mask near,
+                                                        int32_t point) {
         const Cursor output = pred.at(head, Part::kBox, place);
         const Centred predicted = yolox_box(head.levels[place.level].stride, cells, load_code(output, mask));
         const Floats score = score_of(output.load(5 + object.label, mask), sigmoid(output.load(4, mask)));
@@ -127,7 +140,8 @@ struct Matcher {
         best.offer(mask, merit_of(head, predicted, truth, background, score, near), lane_index() + point);
       });
     };
-    choose_best(wanted, -kInfinity, scan, [&](Mask mask, Floats, Ints taken) { take_points(owners + image_first, row, mask, taken); });
+    choose_best(wanted, -kInfinity, scan,
+                [&](Mask mask, Floats, Ints taken) { take_points(owners + image_first, row, mask, taken); });
   }
 
   YF_INLINE void settle(const Span& span) const {
@@ -139,7 +153,8 @@ struct Matcher {
       const Cursor points = pred.at(head, Part::kBox, span.place).moved(i);
       const Cells cells = cells_from(level, span.cell + i);
       const Centred boxes = yolox_box(level.stride, cells, load_code(points, contested));
-      const Floats objectness = sigmoid(points.load(4, contested)), background = load(backgrounds + span.box + i, contested);
+      const Floats objectness = sigmoid(points.load(4, contested)),
+                   background = load(backgrounds + span.box + i, contested);
       const Ints settled = settle_claims(claims, groups, span.place.image, [&](int lane) {
         const auto of_lane = [=](Floats x) { return splat(at_lane(x, lane)); };
         return [this, stride = level.stride, classes = points.moved(0, 5).pinned(lane),
@@ -150,7 +165,8 @@ struct Matcher {
           const Mask near = mask & is_near(head, stride, cell.column, cell.row, truth.x, truth.y);
           if (near_wins) mask = near;
           if (!any(mask)) return splat(-kInfinity);
-          const Floats score = score_of(classes.load_picked(load(groups.labels + first, mask), mask), own_objectness);
+          const Floats score =
+              score_of(classes.load_picked(load(groups.labels + first, mask), mask), own_objectness);
           return select(mask, merit_of(head, box, truth, own_background, score, near), -kInfinity);
         };
       });
@@ -161,28 +177,41 @@ struct Matcher {
 
 }  // namespace
 
-Objects assign_simota(Device& device, const Head& head, const Views& pred, const Tensor& rows, int32_t* owners) {
+Objects assign_simota(Device& device, const Head& head, const Views& pred, const Tensor& rows,
+                      int32_t* owners) {
   const int64_t points = int64_t{head.batch} * head.boxes;
   const auto memory = zeroed(device, int{kStatusSize}, points, head.batch, Census::size(head));
   device.fill(owners, 0, points * sizeof(int32_t));
   int32_t* marks = memory[1];
   const Census census{memory[3], head.batch};
-  const Objects objects = read_objects(device, head, rows, memory[0], 200, YF_TASK(const Objects& all, int32_t row, const Object& object) {
-    census.note(all, row, object);
-    mark_candidates(head, object, marks);
-  });
+  const Objects objects = read_objects(
+      device, head, rows, memory[0], 200, YF_TASK(const Objects& all, int32_t row, const Object& object) {
+        census.note(all, row, object);
+        mark_candidates(head, object, marks);
+      });
   if (objects.count == 0) return objects;
 
   const Spans spans(head, {&pred});
   const bool near_wins = -kLeastLog * head.num_classes - head.iou_cost * std::log(kLeastIou) < kFarCost / 2;
-  const Matcher matcher{head, pred, spans, objects, group_by_image(device, objects, census),
-                        lists_with_room(device, head, memory[2]), marks, device.scratch<float>(points), owners, near_wins};
+  const Matcher matcher{head,
+                        pred,
+                        spans,
+                        objects,
+                        group_by_image(device, objects, census),
+                        lists_with_room(device, head, memory[2]),
+                        marks,
+                        device.scratch<float>(points),
+                        owners,
+                        near_wins};
   const int64_t objects_each = ceil_div(objects.count, max(spans.count(), int64_t{1}));
-  device.teams(spans.count(), min(objects_each, int64_t{10}) * 100 * head.num_classes, YF_TASK(int64_t task) {
-    matcher.list_candidates(matcher.spans.at(matcher.head, task));
-  });
-  device.teams(objects.count, 1500, YF_TASK(int64_t row) { matcher.take_cheapest(static_cast<int32_t>(row)); });
-  device.teams(spans.count(), spans.cost(0.2) + 200 * objects_each, YF_TASK(int64_t task) { matcher.settle(matcher.spans.at(matcher.head, task)); });
+  device.teams(
+      spans.count(), min(objects_each, int64_t{10}) * 100 * head.num_classes,
+      YF_TASK(int64_t task) { matcher.list_candidates(matcher.spans.at(matcher.head, task)); });
+  device.teams(
+      objects.count, 1500, YF_TASK(int64_t row) { matcher.take_cheapest(static_cast<int32_t>(row)); });
+  device.teams(
+      spans.count(), spans.cost(0.2) + 200 * objects_each,
+      YF_TASK(int64_t task) { matcher.settle(matcher.spans.at(matcher.head, task)); });
   return objects;
 }
 

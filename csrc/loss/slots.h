@@ -52,8 +52,8 @@ struct Slots {
     return last;
   }
 
-  // Calls visit(class) for each class that is 1 in the slot's label. Logistic classes add up over the chain; a
-  // softmax, and so each group of a tree, takes the last row that has a class in it.
+  // Calls visit(class) for each class that is 1 in the slot's label. Logistic classes add up over the chain;
+  // a softmax, and so each group of a tree, takes the last row that has a class in it.
   template <class Visit>
   YF_INLINE void each_label(const Head& head, int level, int32_t chain, int32_t winner, Visit visit) const {
     for (int32_t link = chain; link; link = next(level)[link - 1]) {

@@ -36,10 +36,11 @@ struct Cellmates {
 Cellmates claim_cells(Device& device, const Head& head, const Tensor& rows) {
   const auto memory = zeroed(device, int{kStatusSize}, int64_t{head.batch} * head.boxes);
   int32_t* firsts = memory[1];
-  const Objects objects = read_objects(device, head, rows, memory[0], 10, YF_TASK(const Objects& all, int32_t row, const Object& object) {
-    int32_t* first = firsts + box_number(head, cell_of(head.levels[0], object));
-    if (atomic_max(first, all.count - row)) atomic_add(all.status + kDropped, 1);
-  });
+  const Objects objects = read_objects(
+      device, head, rows, memory[0], 10, YF_TASK(const Objects& all, int32_t row, const Object& object) {
+        int32_t* first = firsts + box_number(head, cell_of(head.levels[0], object));
+        if (atomic_max(first, all.count - row)) atomic_add(all.status + kDropped, 1);
+      });
   return {objects, firsts};
 }
 
@@ -56,7 +57,8 @@ YF_INLINE Floats in_image_units(const Head& head, Floats code) {
 }
 
 YF_INLINE Rectangle<float> by_corners(Floats box) {
-  const Extent<float> x = centred(at_lane(box, 0), at_lane(box, 2)), y = centred(at_lane(box, 1), at_lane(box, 3));
+  const Extent<float> x = centred(at_lane(box, 0), at_lane(box, 2)),
+                      y = centred(at_lane(box, 1), at_lane(box, 3));
   return {cornered(x.low, x.high), cornered(y.low, y.high)};
 }
 
@@ -106,8 +108,10 @@ struct Terms {
       Floats wanted = head.encoded ? stored(Part::kObjectness, i).load(0, mask) : to_float(min(firsts, 1));
       Ints chosen = splat(-1);
       for (const int lane : SetLanes(wanted != 0.0f)) {
-        const int32_t row = cells.row(at_lane(firsts, lane)), label = head.encoded ? 0 : cells.objects.label[row];
-        const Floats code = head.encoded ? stored(Part::kBox, i).turned(lane).load(0, four) : cells.code(head, row);
+        const int32_t row = cells.row(at_lane(firsts, lane)),
+                      label = head.encoded ? 0 : cells.objects.label[row];
+        const Floats code =
+            head.encoded ? stored(Part::kBox, i).turned(lane).load(0, four) : cells.code(head, row);
         const Choice choice = responsible(head, boxes.in.moved(i), lane, code);
         chosen = select(lane_index() == lane, choice.box, chosen);
         if (head.rescore) wanted = select(lane_index() == lane, wanted * choice.iou, wanted);
@@ -116,10 +120,13 @@ struct Terms {
         const Error output = regressed(head, box.load(0, four));
         const Error error = head.lambda_coord * squared_error(output.value, regressed(head, code).value);
         emit(tally, kBoxTerm, box, 0, four, {error.value, error.slope * output.slope});
-        emit_classes(tally, classes.turned(i + lane), head.num_classes, [&](Floats score, int32_t first, Mask in_range) {
-          const Floats target = head.encoded ? stored(Part::kClasses, i).turned(lane).load(first, in_range) : one_hot(first, label);
-          return head.lambda_class * squared_error(score, target);
-        });
+        emit_classes(tally, classes.turned(i + lane), head.num_classes,
+                     [&](Floats score, int32_t first, Mask in_range) {
+                       const Floats target =
+                           head.encoded ? stored(Part::kClasses, i).turned(lane).load(first, in_range)
+                                        : one_hot(first, label);
+                       return head.lambda_class * squared_error(score, target);
+                     });
       }
       for (int j = 0; j < head.levels[0].anchors; ++j) {
         const Port confidence = confidences.anchors_on(j).moved(i);
@@ -142,7 +149,8 @@ void v1_loss(P& pass) {
   const Spans spans(head, {&pass.pred, &encoded, pass.grads});
   const int64_t objects_each = head.encoded ? 2 : cells.objects.count / max(spans.count(), int64_t{1});
   pass.reserve(spans.count());
-  pass.run(spans.count(), spans.cost(1) + min(objects_each, int64_t{head.boxes}) * (40 + head.num_classes / 4),
+  pass.run(spans.count(),
+           spans.cost(1) + min(objects_each, int64_t{head.boxes}) * (40 + head.num_classes / 4),
            Terms{head, pass.pred, encoded, spans, cells});
 }
 
@@ -151,16 +159,17 @@ template void v1_loss(Backward&);
 
 const int32_t* v1_encode(Device& device, const Head& head, const Tensor& rows, const Views& encoded) {
   const Cellmates cells = claim_cells(device, head, rows);
-  device.teams(cells.objects.count, 20, YF_TASK(int64_t task) {
-    const auto row = static_cast<int32_t>(task);
-    const Object object = cells.objects.at(row);
-    if (object.image < 0) return;
-    const Place cell = cell_of(head.levels[0], object);
-    if (cells.row(cells.firsts[box_number(head, cell)]) != row) return;
-    encoded.at(head, Part::kBox, cell).turned(0).store(0, first_lanes(4), cells.code(head, row));
-    encoded.at(head, Part::kObjectness, cell).store(0, first_lanes(1), splat(1.0f));
-    encoded.at(head, Part::kClasses, cell).store(object.label, first_lanes(1), splat(1.0f));
-  });
+  device.teams(
+      cells.objects.count, 20, YF_TASK(int64_t task) {
+        const auto row = static_cast<int32_t>(task);
+        const Object object = cells.objects.at(row);
+        if (object.image < 0) return;
+        const Place cell = cell_of(head.levels[0], object);
+        if (cells.row(cells.firsts[box_number(head, cell)]) != row) return;
+        encoded.at(head, Part::kBox, cell).turned(0).store(0, first_lanes(4), cells.code(head, row));
+        encoded.at(head, Part::kObjectness, cell).store(0, first_lanes(1), splat(1.0f));
+        encoded.at(head, Part::kClasses, cell).store(object.label, first_lanes(1), splat(1.0f));
+      });
   return cells.objects.status;
 }
 

@@ -20,9 +20,9 @@ YF_INLINE Centred in_cells(const Level& level, const Centred& box) {
 // Each slot's entries form a chain. An entry's link is row * kSteps + step + 1.
 struct Entries {
   Objects objects;
-  int32_t* chains;      // by slot
-  int32_t* counts;      // by level
-  int32_t* nexts;       // by level, anchor and link
+  int32_t* chains;  // by slot
+  int32_t* counts;  // by level
+  int32_t* nexts;   // by level, anchor and link
   int32_t first_anchor[kMaxLevels + 1];
 
   YF_INLINE int32_t* next(Place place) const {
@@ -33,13 +33,16 @@ struct Entries {
   YF_INLINE void chain(const Head& head, const Groups& groups, Place place) const {
     const Level& level = head.levels[place.level];
     const Size anchor = anchor_in_cells(head, place.level, place.anchor);
-    const auto reaches = [](float from_edge) { return from_edge > 1.0f && from_edge - to_float(truncate(from_edge)) < 0.5f; };
+    const auto reaches = [](float from_edge) {
+      return from_edge > 1.0f && from_edge - to_float(truncate(from_edge)) < 0.5f;
+    };
     const int64_t begin = groups.begin(place.image);
     int32_t found = 0;
     for (int32_t first = 0, count = groups.counts[place.image]; first < count; first += kLanes) {
       const Mask mask = first_lanes(count - first);
       const Centred boxes = in_cells(level, groups.boxes(begin + first, mask));
-      const Floats ratio = max(max(boxes.w / anchor.w, anchor.w / boxes.w), max(boxes.h / anchor.h, anchor.h / boxes.h));
+      const Floats ratio =
+          max(max(boxes.w / anchor.w, anchor.w / boxes.w), max(boxes.h / anchor.h, anchor.h / boxes.h));
       for (const int lane : SetLanes(mask & (ratio < head.anchor_threshold))) {
         const float x = at_lane(boxes.x, lane), y = at_lane(boxes.y, lane);
         if (!is_leader()) continue;
@@ -63,26 +66,33 @@ struct Entries {
 };
 
 Entries find_entries(Device& device, const Head& head, const Tensor& rows) {
-  const auto memory = zeroed(device, int{kStatusSize}, int64_t{head.batch} * head.boxes, kMaxLevels, Census::size(head));
+  const auto memory =
+      zeroed(device, int{kStatusSize}, int64_t{head.batch} * head.boxes, kMaxLevels, Census::size(head));
   const Census census{memory[3], head.batch};
-  const Objects objects = read_objects(device, head, rows, memory[0], 10,
+  const Objects objects = read_objects(
+      device, head, rows, memory[0], 10,
       YF_TASK(const Objects& all, int32_t row, const Object& object) { census.note(all, row, object); });
   const Groups groups = group_by_image(device, objects, census);
 
   Entries entries{objects, memory[1], memory[2], nullptr, {}};
-  for (int i = 0; i < head.level_count; ++i) entries.first_anchor[i + 1] = entries.first_anchor[i] + head.levels[i].anchors;
+  for (int i = 0; i < head.level_count; ++i)
+    entries.first_anchor[i + 1] = entries.first_anchor[i] + head.levels[i].anchors;
   const int64_t anchors = entries.first_anchor[head.level_count];
   entries.nexts = device.scratch<int32_t>(anchors * kSteps * objects.count);
-  device.teams(head.batch * anchors, 20 + 10 * int64_t{objects.count} / max(head.batch, 1), YF_TASK(int64_t task) {
-    const auto anchor = static_cast<int32_t>(task % anchors);
-    int level = 0;
-    while (anchor >= entries.first_anchor[level + 1]) ++level;
-    entries.chain(head, groups, {static_cast<int32_t>(task / anchors), level, anchor - entries.first_anchor[level], 0, 0});
-  });
+  device.teams(
+      head.batch * anchors, 20 + 10 * int64_t{objects.count} / max(head.batch, 1), YF_TASK(int64_t task) {
+        const auto anchor = static_cast<int32_t>(task % anchors);
+        int level = 0;
+        while (anchor >= entries.first_anchor[level + 1]) ++level;
+        entries.chain(
+            head, groups,
+            {static_cast<int32_t>(task / anchors), level, anchor - entries.first_anchor[level], 0, 0});
+      });
   return entries;
 }
 
-YF_INLINE Error focal_cross_entropy(const Head& head, const Logistic& output, Floats target, float positive_weight) {
+YF_INLINE Error focal_cross_entropy(const Head& head, const Logistic& output, Floats target,
+                                    float positive_weight) {
   const Error plain = cross_entropy(output, target, positive_weight);
   if (head.focal_gamma == 0.0f) return plain;
   const Floats miss = max(output.p * (1.0f - target) + output.q * target, 0x1p-126f);
@@ -112,20 +122,23 @@ struct Terms {
       const Ints chains = load(entries.chains + span.box + i, mask);
       Floats target = splat(0.0f);
       if (any(chains > 0)) {
-        target = emit_boxes(tally, slot, span.place, cells_from(level, span.cell + i), chains, head.lambda_box * per_entry);
+        target = emit_boxes(tally, slot, span.place, cells_from(level, span.cell + i), chains,
+                            head.lambda_box * per_entry);
         for (const int lane : SetLanes((chains > 0) & (splat(head.num_classes) > 1))) {
           emit_label(tally, slot.moved(0, 5).turned(lane), entries.next(span.place), at_lane(chains, lane),
                      head.lambda_class * per_entry / to_float(head.num_classes));
         }
       }
       const Logistic objectness(slot.load(4, mask));
-      emit(tally, kObjectnessTerm, slot, 4, mask, weight * focal_cross_entropy(head, objectness, target, head.obj_pos_weight));
+      emit(tally, kObjectnessTerm, slot, 4, mask,
+           weight * focal_cross_entropy(head, objectness, target, head.obj_pos_weight));
     }
   }
 
   // Gives the objectness target, which is that of the last entry by step and then by row.
   template <class Tally>
-  YF_INLINE Floats emit_boxes(Tally& tally, const Port& slot, Place place, const Cells& cells, Ints links, float weight) const {
+  YF_INLINE Floats emit_boxes(Tally& tally, const Port& slot, Place place, const Cells& cells, Ints links,
+                              float weight) const {
     const Mask positive = links > 0;
     const Code logits = load_code(slot.in, positive);
     const Centred box = v5_box(anchor_in_cells(head, place.level, place.anchor), logits);
@@ -137,7 +150,8 @@ struct Terms {
       const Mask mask = links > 0;
       const Ints rows = (links - 1) / kSteps, step = links - 1 - rows * kSteps;
       const Centred truth = in_cells(head.levels[place.level], entries.objects.boxes(rows, mask));
-      const Fit fit = ciou_fit(predicted, outline(to_rectangles({truth.x - cells.column, truth.y - cells.row, truth.w, truth.h})));
+      const Fit fit = ciou_fit(
+          predicted, outline(to_rectangles({truth.x - cells.column, truth.y - cells.row, truth.w, truth.h})));
       tally.add(kBoxTerm, mask, weight * (1.0f - fit.value));
       sums = {sums.x + select(mask, fit.x.by_centre(), 0.0f), sums.y + select(mask, fit.y.by_centre(), 0.0f),
               sums.w + select(mask, fit.x.by_size(), 0.0f), sums.h + select(mask, fit.y.by_size(), 0.0f)};
@@ -156,7 +170,8 @@ struct Terms {
 
   // A class's error is the same for all entries that have it, and for all that do not.
   template <class Tally>
-  YF_INLINE void emit_label(Tally& tally, const Port& classes, const int32_t* next, int32_t chain, float weight) const {
+  YF_INLINE void emit_label(Tally& tally, const Port& classes, const int32_t* next, int32_t chain,
+                            float weight) const {
     const float off = 0.5f * head.label_smoothing, on = 1.0f - off;
     emit_classes(tally, classes, head.num_classes, [&](Floats logit, int32_t first, Mask) {
       Floats hits = splat(0.0f), all = splat(0.0f);
@@ -164,7 +179,8 @@ struct Terms {
         hits += one_hot(first, entries.objects.label[(link - 1) / kSteps]), all += 1.0f;
       }
       const Logistic output(logit);
-      const Error absent = (all - hits) * focal_cross_entropy(head, output, splat(off), head.class_pos_weight);
+      const Error absent =
+          (all - hits) * focal_cross_entropy(head, output, splat(off), head.class_pos_weight);
       if (!any(hits > 0.0f)) return weight * absent;
       const Error present = hits * focal_cross_entropy(head, output, splat(on), head.class_pos_weight);
       return weight * Error{absent.value + present.value, absent.slope + present.slope};
@@ -182,7 +198,8 @@ void v5_loss(P& pass) {
   const Spans spans(head, {&pass.pred, pass.grads});
   const int64_t entries_each = 10 * int64_t{entries.objects.count} / max(spans.count(), int64_t{1});
   pass.reserve(spans.count());
-  pass.run(spans.count(), spans.cost(4) + entries_each * (100 + head.num_classes), Terms{head, pass.pred, spans, entries});
+  pass.run(spans.count(), spans.cost(4) + entries_each * (100 + head.num_classes),
+           Terms{head, pass.pred, spans, entries});
 }
 
 template void v5_loss(Forward&);

@@ -33,20 +33,24 @@ struct Background {
 
   template <class Tally>
   YF_INLINE void operator()(int64_t task, Tally& tally) const {
-    const Port scores = tally.port(head, pred, Part::kClasses, {static_cast<int32_t>(task / tasks_an_image), 0, 0, 0, 0});
-    const int64_t first_run = task % tasks_an_image / pieces * runs_a_task, begin = task % pieces * kStreamElements;
+    const Port scores =
+        tally.port(head, pred, Part::kClasses, {static_cast<int32_t>(task / tasks_an_image), 0, 0, 0, 0});
+    const int64_t first_run = task % tasks_an_image / pieces * runs_a_task,
+                  begin = task % pieces * kStreamElements;
     const int64_t end = min(length, begin + kStreamElements);
     for (int64_t run = first_run; run < min(runs, first_run + runs_a_task); ++run) {
       const Port line = along_classes ? scores.moved(run).turned(0) : scores.moved(0, run);
       const bool weight_a_lane = class_weights && along_classes;
       const float weight = head.lambda_class * (class_weights && !along_classes ? class_weights[run] : 1.0f);
       int64_t i = begin;
-      if (!weight_a_lane && line.in.step == 1 && line.out.step == 1 && can_be_wide(line.in.data, line.in.offset + i) &&
-          can_be_wide(line.out.data, line.out.offset + i)) {
+      if (!weight_a_lane && line.in.step == 1 && line.out.step == 1 &&
+          can_be_wide(line.in.data, line.in.offset + i) && can_be_wide(line.out.data, line.out.offset + i)) {
         for (; i + 4 * kLanes <= end; i += 4 * kLanes) {
           Wide x = load_wide(line.in.data, line.in.offset + i);
-          for (Floats& part : x.part) part = Tally::kForward ? softplus(part) : tally.scaled(kClassTerm, weight * sigmoid(part));
-          tally.add(kClassTerm, first_lanes(kLanes), weight * ((x.part[0] + x.part[1]) + (x.part[2] + x.part[3])));
+          for (Floats& part : x.part)
+            part = Tally::kForward ? softplus(part) : tally.scaled(kClassTerm, weight * sigmoid(part));
+          tally.add(kClassTerm, first_lanes(kLanes),
+                    weight * ((x.part[0] + x.part[1]) + (x.part[2] + x.part[3])));
           if constexpr (!Tally::kForward) store_wide(line.out.data, line.out.offset + i, x);
         }
       }
@@ -73,7 +77,8 @@ struct Foreground {
     const Span span = spans.at(head, task);
     const Level& level = head.levels[span.place.level];
     for (int32_t i = 0; i < span.count; i += kLanes) {
-      const Ints owners = objects.checked(load(assignment.owners + span.box + i, first_lanes(span.count - i)));
+      const Ints owners =
+          objects.checked(load(assignment.owners + span.box + i, first_lanes(span.count - i)));
       const Mask owned = owners > 0;
       if (!any(owned)) continue;
       const Floats weight = load(assignment.weights + span.box + i, owned);
@@ -83,24 +88,30 @@ struct Foreground {
       const Port scores = tally.port(head, pred, Part::kClasses, span.place).moved(i);
       const Ints labels = gather(objects.label, owners - 1, owned);
       const Floats logit = scores.in.load_picked(labels, owned);
-      const Floats class_weight = head.lambda_class * (class_weights ? gather(class_weights, labels, owned) : splat(1.0f));
+      const Floats class_weight =
+          head.lambda_class * (class_weights ? gather(class_weights, labels, owned) : splat(1.0f));
       tally.add(kClassTerm, owned, class_weight * -logit * weight);
       if constexpr (!Tally::kForward) {
-        scores.out.store_picked(labels, owned, tally.scaled(kClassTerm, class_weight * (sigmoid(logit) - weight)));
+        scores.out.store_picked(labels, owned,
+                                tally.scaled(kClassTerm, class_weight * (sigmoid(logit) - weight)));
       }
 
       const Outline truth = true_outline(in_pixels(head, objects.boxes(owners - 1, owned)), level.stride);
-      emit_box(tally, tally.port(head, pred, Part::kBox, span.place).moved(i), owned, cells_from(level, span.cell + i), level.stride, truth, weight);
+      emit_box(tally, tally.port(head, pred, Part::kBox, span.place).moved(i), owned,
+               cells_from(level, span.cell + i), level.stride, truth, weight);
     }
   }
 
   // In cells.
   template <class Tally>
-  YF_INLINE void emit_box(Tally& tally, const Port& box, Mask owned, const Cells& cells, float stride, const Outline& truth, Floats weight) const {
+  YF_INLINE void emit_box(Tally& tally, const Port& box, Mask owned, const Cells& cells, float stride,
+                          const Outline& truth, Floats weight) const {
     const Distance left = v8_distance(head, box.in, 0, owned), top = v8_distance(head, box.in, 1, owned);
     const Distance right = v8_distance(head, box.in, 2, owned), bottom = v8_distance(head, box.in, 3, owned);
-    const Fit fit = ciou_fit(outline(by_corners(v8_edge(cells, 0, left.mean), v8_edge(cells, 1, top.mean),
-                                                v8_edge(cells, 2, right.mean), v8_edge(cells, 3, bottom.mean))), truth);
+    const Fit fit =
+        ciou_fit(outline(by_corners(v8_edge(cells, 0, left.mean), v8_edge(cells, 1, top.mean),
+                                    v8_edge(cells, 2, right.mean), v8_edge(cells, 3, bottom.mean))),
+                 truth);
     const Floats box_weight = head.lambda_box * weight, side_weight = 0.25f * head.lambda_distance * weight;
     tally.add(kBoxTerm, owned, box_weight * (1.0f - fit.value));
 
@@ -108,7 +119,8 @@ struct Foreground {
       const Port bins = box.moved(0, int64_t{side} * head.reg_max);
       const Floats by_distance = tally.scaled(kBoxTerm, -box_weight * fit_slope);
       if (head.reg_max == 1) {
-        const Error error = side_weight * (stride / (side % 2 ? head.height : head.width)) * absolute_error(distance.mean, wanted);
+        const Error error = side_weight * (stride / (side % 2 ? head.height : head.width)) *
+                            absolute_error(distance.mean, wanted);
         tally.add(kDistanceTerm, owned, error.value);
         put_scaled(tally, bins, 0, owned, by_distance + tally.scaled(kDistanceTerm, error.slope));
         return;
@@ -118,9 +130,12 @@ struct Foreground {
       Floats surprise = splat(0.0f);
       for (int64_t bin = 0; bin < head.reg_max; ++bin) {
         const auto at = static_cast<float>(bin);
-        const Floats logit = bins.load(bin, owned), label = max(1.0f - abs(wanted - at), 0.0f), p = distance.probability(logit);
+        const Floats logit = bins.load(bin, owned), label = max(1.0f - abs(wanted - at), 0.0f),
+                     p = distance.probability(logit);
         surprise += weighted(label, distance.peak - logit);
-        put_scaled(tally, bins, bin, owned, by_distance * p * (at - distance.mean) + tally.scaled(kDistanceTerm, side_weight * (p - label)));
+        put_scaled(
+            tally, bins, bin, owned,
+            by_distance * p * (at - distance.mean) + tally.scaled(kDistanceTerm, side_weight * (p - label)));
       }
       tally.add(kDistanceTerm, owned, side_weight * (surprise + log(distance.total)));
     };
@@ -138,7 +153,8 @@ template <class P>
 void v8_loss(P& pass) {
   const Head& head = pass.head;
   Device& device = pass.device;
-  const Assignment assignment{pass.saved + 1, reinterpret_cast<float*>(pass.saved + 1 + int64_t{head.batch} * head.boxes)};
+  const Assignment assignment{pass.saved + 1,
+                              reinterpret_cast<float*>(pass.saved + 1 + int64_t{head.batch} * head.boxes)};
   const Objects objects = P::kForward ? assign_aligned(device, head, pass.pred, pass.targets[0], assignment)
                                       : read_objects(device, head, pass.targets[0]);
   pass.status = objects.status;
@@ -149,7 +165,8 @@ void v8_loss(P& pass) {
   const int64_t owned_each = int64_t{head.top_k} * objects.count / max(spans.count(), int64_t{1});
   pass.reserve(streams + spans.count());
   pass.run(streams, int64_t{head.boxes} * head.num_classes / background.tasks_an_image / 2, background);
-  pass.run(spans.count(), spans.cost(0.2) + min(owned_each, int64_t{kTaskElements}) * (50 + 20 * head.reg_max),
+  pass.run(spans.count(),
+           spans.cost(0.2) + min(owned_each, int64_t{kTaskElements}) * (50 + 20 * head.reg_max),
            Foreground{head, pass.pred, spans, objects, assignment, class_weights});
 }
 

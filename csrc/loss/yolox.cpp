@@ -29,20 +29,23 @@ struct Terms {
       tally.add(kShare, owned, target);
 
       const Centred truth = in_pixels(head, objects.boxes(links - 1, owned));
-      const Floats ious = emit_box(tally, point, owned, cells_from(level, span.cell + i), level.stride, truth);
+      const Floats ious =
+          emit_box(tally, point, owned, cells_from(level, span.cell + i), level.stride, truth);
       for (const int lane : SetLanes(owned)) {
         const int32_t label = objects.label[at_lane(links, lane) - 1];
         const float iou = at_lane(ious, lane);
-        emit_classes(tally, point.moved(0, 5).turned(lane), head.num_classes, [&](Floats logit, int32_t first_class, Mask) {
-          return cross_entropy(Logistic(logit), iou * one_hot(first_class, label));
-        });
+        emit_classes(tally, point.moved(0, 5).turned(lane), head.num_classes,
+                     [&](Floats logit, int32_t first_class, Mask) {
+                       return cross_entropy(Logistic(logit), iou * one_hot(first_class, label));
+                     });
       }
     }
   }
 
   // Gives the IoU.
   template <class Tally>
-  YF_INLINE Floats emit_box(Tally& tally, const Port& point, Mask owned, const Cells& cells, float stride, const Centred& truth) const {
+  YF_INLINE Floats emit_box(Tally& tally, const Port& point, Mask owned, const Cells& cells, float stride,
+                            const Centred& truth) const {
     const Code output = load_code(point.in, owned);
     const Centred box = yolox_box(stride, cells, output);
     const Fit fit = iou_fit(to_rectangles(box), to_rectangles(truth), 1e-16f);
@@ -57,7 +60,9 @@ struct Terms {
       }
       put_scaled(tally, point, channel, owned, slope);
     };
-    const auto size_slope = [](Floats logit, Floats size) { return select(logit > kMaxSizeLogit, 0.0f, size); };
+    const auto size_slope = [](Floats logit, Floats size) {
+      return select(logit > kMaxSizeLogit, 0.0f, size);
+    };
     emit_channel(0, output.x, fit.x.by_centre() * stride, truth.x / stride - cells.column);
     emit_channel(1, output.y, fit.y.by_centre() * stride, truth.y / stride - cells.row);
     emit_channel(2, output.w, fit.x.by_size() * size_slope(output.w, box.w), log(truth.w / stride + 1e-8f));
@@ -78,7 +83,8 @@ void yolox_loss(P& pass) {
   const Spans spans(head, {&pass.pred, pass.grads});
   const int64_t owned_each = 3 * int64_t{objects.count} / max(spans.count(), int64_t{1});
   pass.reserve(spans.count());
-  pass.run(spans.count(), spans.cost(1) + owned_each * (100 + 3 * head.num_classes), Terms{head, pass.pred, spans, objects, owners});
+  pass.run(spans.count(), spans.cost(1) + owned_each * (100 + 3 * head.num_classes),
+           Terms{head, pass.pred, spans, objects, owners});
 }
 
 template void yolox_loss(Forward&);

@@ -9,7 +9,7 @@ class Unavailable(RuntimeError):
 
 
 class Kernels(ABC):
-    """One backend on one device. Ops check the arguments and allocate the outputs, and a kernel fills them."""
+    """One backend on one device. Ops check the arguments and allocate the outputs; a kernel fills them."""
 
     name: str
 

@@ -23,7 +23,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def instruction_sets() -> list[str]:
-    """The CPU modules that this machine can run, the best last. ``ATEN_CPU_CAPABILITY`` lowers it, as for torch."""
+    """The CPU modules that can run here, the best last. ``ATEN_CPU_CAPABILITY`` lowers it, as for torch."""
     names = list(sources.ISA_FLAGS)
     best = torch.backends.cpu.get_cpu_capability().lower()
     return names[: names.index(best) + 1 if best in names else 1]

@@ -1,4 +1,4 @@
-"""The native sources and how they are compiled. setup.py runs this file by its path, so it imports no torch."""
+"""The native sources and how they are compiled. setup.py runs this file by path, so it imports no torch."""
 
 import hashlib
 from pathlib import Path

@@ -12,12 +12,31 @@ LIBRARY = torch.library.Library("yolo_fast", "DEF")
 
 
 def define(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Register an op for all devices, and give its overload. ``Library`` costs half of ``custom_op`` a call."""
+    """Register an op for all devices, and give its overload. A call costs half of ``custom_op``'s."""
     name = schema.partition("(")[0]
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
     torch.library.register_fake(f"yolo_fast::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.yolo_fast, name).default
+
+
+def is_plain(tensors: Iterable[Tensor]) -> bool:
+    """Whether nothing traces or intercepts a call on these tensors: the dispatcher would only pass it on.
+
+    A small op then calls its implementation directly, which saves more time than its kernel takes.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    ):
+        return False
+    for tensor in tensors:  # noqa: SIM110 (a generator costs more than these tests)
+        if type(tensor) is not Tensor or tensor.is_neg():
+            return False
+    return True
 
 
 def check_tensors(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from yolo_fast.geometry import Shape, check_head, encoded_shapes, of_image
+from yolo_fast.geometry import Shape, of_encoding
 from yolo_fast.heads import Head, YOLOv1, YOLOv2, YOLOv3
 from yolo_fast.reference import anchored, v1
 from yolo_fast.reference.objects import read_rows
@@ -14,18 +14,13 @@ def encode_targets(
     targets: Tensor, head: Head = YOLOv1(), *, batch_size: int, image_size: Shape | None = None
 ) -> Tensor | list[Tensor]:
     """The twin of ``ops.encode_targets``."""
-    check_head(head)
-    if not isinstance(head, YOLOv1 | YOLOv2 | YOLOv3):
-        raise ValueError(f"{head.kind} has no target encoding: give yolo_loss the rows [T, 6]")
-    if not isinstance(batch_size, int | torch.SymInt) or batch_size < 0:
-        raise ValueError(f"batch_size must be an integer, 0 or more, got {batch_size!r}")
-    geometry = of_image(head, batch_size, image_size)
-    encoded_shapes(head, geometry)  # refuses the variants whose targets depend on the prediction
+    geometry = of_encoding(head, batch_size, image_size)
     check_layout(targets)
     objects, _, any_bad = read_rows(targets, batch_size, head.num_classes, targets.device, torch.float32)
     if isinstance(head, YOLOv1):
         encoded = [v1.encode(objects, head, geometry)[0]]
     else:
+        assert isinstance(head, YOLOv2 | YOLOv3)
         encoded = [anchored.encode(objects, layer) for layer in anchored.layers(head, geometry)]
     if any_bad is not None:
         encoded = [tensor.masked_fill(any_bad, torch.nan) for tensor in encoded]

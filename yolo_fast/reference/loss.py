@@ -5,11 +5,10 @@ from torch import Tensor
 
 from yolo_fast.geometry import Geometry, Prediction, Shape, as_tensors, is_encoded
 from yolo_fast.heads import YOLOX, Head, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8
+from yolo_fast.loss_options import TERMS, is_mean, name_terms, read_seen
 from yolo_fast.reference import anchored, v1, v2, v3, v5, v8, yolox
 from yolo_fast.reference.inputs import check_types, read_prediction
 from yolo_fast.reference.objects import Objects, read_rows
-
-TERMS = ("box", "objectness", "class", "distance")
 
 Parts = list[dict[str, Tensor]]  # terms by name, one dict a level
 
@@ -30,9 +29,7 @@ def yolo_loss(
     )
     if not return_terms:
         return terms.sum()
-    return terms.sum(), {name: terms[TERMS.index(name)].detach() for name in head.terms} | {
-        "dropped": dropped
-    }
+    return terms.sum(), name_terms(head, terms, dropped)
 
 
 def loss_terms(
@@ -45,14 +42,13 @@ def loss_terms(
     seen: int | Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The weighted and reduced terms ``[4]`` in the order of ``TERMS``, and the number of dropped boxes."""
-    if reduction not in ("mean", "sum"):
-        raise ValueError(f'reduction must be "mean" or "sum", got {reduction!r}')
+    mean = is_mean(reduction)
     pred, geometry = read_prediction(pred, head, image_size)
     targets, device, dtype = as_tensors(targets, "targets"), pred[0].device, pred[0].dtype
     for tensor in targets:
         if tensor.device not in (device, torch.device("cpu")):
             raise ValueError(f"targets must be on {device}, like pred, or on the CPU, got {tensor.device}")
-    seen = _read_seen(seen, device)
+    seen = read_seen(seen, device)
 
     if is_encoded(head, geometry, [tensor.shape for tensor in targets]):
         check_types("encoded targets", targets)
@@ -69,16 +65,8 @@ def loss_terms(
     if any_bad is not None:
         terms = terms * torch.where(any_bad, torch.nan, 1.0)
     if isinstance(head, YOLOv1 | YOLOv2 | YOLOv3):  # darknet sums over images; the later heads take means
-        return (terms / max(geometry.batch, 1) if reduction == "mean" else terms), dropped
-    return (terms if reduction == "mean" else terms * geometry.batch), dropped
-
-
-def _read_seen(seen: int | Tensor | None, device: torch.device) -> int | Tensor | None:
-    if isinstance(seen, Tensor) and seen.numel() == 1:
-        return seen.reshape(()).to(device, torch.int64, non_blocking=True)
-    if seen is None or isinstance(seen, int):
-        return seen
-    raise TypeError(f"seen must be None, an int or a tensor of one element, got {seen!r:.100}")
+        return (terms / max(geometry.batch, 1) if mean else terms), dropped
+    return (terms if mean else terms * geometry.batch), dropped
 
 
 def _from_objects(

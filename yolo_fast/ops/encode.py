@@ -1,0 +1,76 @@
+"""``encode_targets``: from rows to dense targets."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from yolo_fast import backends, reference
+from yolo_fast.geometry import Shape, check_image_size, encoded_shapes, of_encoding
+from yolo_fast.heads import Head, YOLOv1
+from yolo_fast.ops.library import define, is_plain
+from yolo_fast.ops.plan import Plan, head_of
+from yolo_fast.ops.rows import check_row_layout, in_triton
+from yolo_fast.targets import check_rows
+
+
+def encode_targets(
+    targets: Tensor,
+    head: Head = YOLOv1(),
+    *,
+    batch_size: int,
+    image_size: Shape | None = None,
+    backend: str | None = None,
+) -> Tensor | list[Tensor]:
+    """Dense float32 targets for rows ``[T, 6]``, on their device. ``yolo_loss`` takes them in place of rows.
+
+    For YOLOv1 this is the perfect prediction, with each object in box 0 of its cell. For YOLOv2 and v3 it is
+    a list with one ``[N, H, W, A(5 + C)]`` a level, of ``(x*, y*, w*, h*, objectness, classes)``, and needs
+    ``image_size = (height, width)``. The other heads have no encoding.
+    """
+    if not (isinstance(targets, Tensor) and isinstance(head, Head) and type(batch_size) is int):
+        of_encoding(head, batch_size, image_size)
+        check_row_layout(targets)
+    if backends.runs_reference(backend, targets.device, False, in_triton(head)):
+        return reference.encode_targets(targets, head, batch_size=batch_size, image_size=image_size)
+    size = None if image_size is None else check_image_size(image_size)
+    if is_plain((targets,)):
+        encoded = _encode(targets, head.spec, batch_size, size, backend)
+    else:
+        encoded = _op(targets.detach(), head.spec, batch_size, size, backend)
+    return encoded[0] if isinstance(head, YOLOv1) else encoded
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(spec: str, batch: int, image_size: Shape | None, device: torch.device) -> tuple[Plan, list[Shape]]:
+    head = head_of(spec)
+    geometry = of_encoding(head, batch, image_size)
+    return Plan(head, geometry, device), list(encoded_shapes(head, geometry))
+
+
+def _encode(
+    rows: Tensor, spec: str, batch: int, image_size: Shape | None, backend: str | None
+) -> list[Tensor]:
+    device = rows.device
+    plan, shapes = _plan(spec, batch, None if image_size is None else tuple(image_size), device)
+    check_row_layout(rows)
+    kernels = backends.kernels(backend, device, in_triton(plan.head))
+    encoded = [rows.new_empty(shape, dtype=torch.float32) for shape in shapes]
+    if kernels.run("encode", plan, rows, encoded) or (kernels.name != "cpu" and rows.is_cpu):
+        check_rows(rows, batch, plan.head.num_classes)
+    return encoded
+
+
+def _fake(rows: Tensor, spec: str, batch: int, image_size: Shape | None, backend: str | None) -> list[Tensor]:
+    head = head_of(spec)
+    shapes = encoded_shapes(head, of_encoding(head, batch, image_size))
+    check_row_layout(rows)
+    return [rows.new_empty(shape, dtype=torch.float32) for shape in shapes]
+
+
+_op = define(
+    "encode_targets(Tensor targets, str head, SymInt batch_size, SymInt[]? image_size, str? backend)"
+    " -> Tensor[]",
+    _encode,
+    _fake,
+)

@@ -1,0 +1,188 @@
+"""``yolo_loss``, and its way into autograd."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn, overload
+
+import torch
+from torch import Tensor
+
+from yolo_fast import backends
+from yolo_fast.geometry import Prediction, Shape, as_tensors, check_head, check_image_size
+from yolo_fast.heads import Head, YOLOv1, YOLOv2
+from yolo_fast.loss_options import is_mean, name_terms, read_seen
+from yolo_fast.ops import loss_passes
+from yolo_fast.ops.library import LIBRARY, define, is_plain
+from yolo_fast.ops.rows import in_triton
+from yolo_fast.reference import loss as reference
+
+
+@overload
+def yolo_loss(
+    pred: Prediction,
+    targets: Prediction,
+    head: Head = ...,
+    *,
+    image_size: Shape | None = ...,
+    reduction: str = ...,
+    seen: int | Tensor | None = ...,
+    return_terms: Literal[False] = ...,
+    backend: str | None = ...,
+) -> Tensor: ...
+@overload
+def yolo_loss(
+    pred: Prediction,
+    targets: Prediction,
+    head: Head = ...,
+    *,
+    image_size: Shape | None = ...,
+    reduction: str = ...,
+    seen: int | Tensor | None = ...,
+    return_terms: Literal[True],
+    backend: str | None = ...,
+) -> tuple[Tensor, dict[str, Tensor]]: ...
+def yolo_loss(
+    pred: Prediction,
+    targets: Prediction,
+    head: Head = YOLOv1(),
+    *,
+    image_size: Shape | None = None,
+    reduction: str = "mean",
+    seen: int | Tensor | None = None,
+    return_terms: bool = False,
+    backend: str | None = None,
+) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
+    """The head's loss, as a float32 scalar (float64 for float64), with assignment and all terms fused.
+
+    ``pred`` has the layout that ``head`` describes. ``targets`` are rows ``[T, 6]`` of
+    ``(image, class, cx, cy, w, h)``, normalised and in any order, with image -1 for padding; or what
+    ``encode_targets`` gives. ``image_size`` is ``(height, width)``; only YOLOv8 needs it. ``"sum"`` is
+    N times ``"mean"``. ``seen`` counts training images for YOLOv2's prior phase, and None is past it.
+
+    With ``return_terms`` the result is ``(loss, terms)``: detached terms that add up to the loss, and
+    ``dropped``, the number of boxes lost to collisions or zero size.
+    """
+    result = _run(pred, targets, head, image_size, reduction, seen, backend, return_terms)
+    return (result[0], name_terms(head, *result[1:])) if return_terms else result[0]
+
+
+def loss_terms(
+    pred: Prediction,
+    targets: Prediction,
+    head: Head,
+    *,
+    image_size: Shape | None = None,
+    reduction: str = "mean",
+    seen: int | Tensor | None = None,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """As ``yolo_loss``, as a differentiable ``[box, objectness, class, distance]``, and ``dropped``."""
+    _, terms, dropped = _run(pred, targets, head, image_size, reduction, seen, backend, True)
+    return terms, dropped
+
+
+def _run(
+    pred: Prediction,
+    targets: Prediction,
+    head: Head,
+    image_size: Shape | None,
+    reduction: str,
+    seen: int | Tensor | None,
+    backend: str | None,
+    with_terms: bool,
+) -> Sequence[Tensor]:
+    """The loss and, at least if asked for, the terms and ``dropped``."""
+    check_head(head)
+    pred, targets = as_tensors(pred), as_tensors(targets, "targets")
+    device, double = pred[0].device, False
+    for tensor in pred:
+        double |= tensor.dtype == torch.float64
+    if backends.runs_reference(backend, device, double, in_triton(head)):
+        terms, dropped = reference.loss_terms(
+            pred, targets, head, image_size=image_size, reduction=reduction, seen=seen
+        )
+        return terms.sum(), terms, dropped
+
+    if seen is not None:
+        seen = read_seen(seen, device)
+        if not isinstance(head, YOLOv2):
+            seen = None
+        elif isinstance(seen, int):
+            seen = torch.zeros((), dtype=torch.int64, device=device) if seen < head.prior_images else None
+    options = (
+        head.spec,
+        None if image_size is None else check_image_size(image_size),
+        is_mean(reduction),
+        backend,
+    )
+    if is_plain(pred + targets):
+        return _PlainLoss.apply((targets, seen, options, with_terms), *pred)
+    return _forward_op(pred, [tensor.detach() for tensor in targets], seen, *options)[:3]
+
+
+def _keep(
+    ctx: Any,
+    pred: Sequence[Tensor],
+    targets: Sequence[Tensor],
+    seen: Tensor | None,
+    saved: Tensor | None,
+    options: Sequence[Any],
+) -> None:
+    ctx.save_for_backward(seen, saved, *pred, *targets)
+    ctx.call = len(pred), options
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, grad_loss: Tensor | None, grad_terms: Tensor | None) -> list[Tensor]:
+    (seen, saved, *tensors), (levels, options) = ctx.saved_tensors, ctx.call
+    given = [grad for grad in (grad_loss, grad_terms) if grad is not None]
+    # With create_graph, only the registered op leaves a node that refuses a second derivative.
+    run = loss_passes.backward if not torch.is_grad_enabled() and is_plain(tensors + given) else _backward_op
+    return run(grad_loss, grad_terms, tensors[:levels], tensors[levels:], seen, saved, *options)
+
+
+class _PlainLoss(torch.autograd.Function):
+    """The two passes without the dispatcher, which takes longer than a small head's kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *pred: Tensor) -> tuple[Tensor | None, ...]:
+        targets, seen, options, with_terms = call
+        loss, terms, dropped, saved = loss_passes.forward(pred, targets, seen, *options, with_terms)
+        _keep(ctx, pred, targets, seen, saved, options)
+        return (loss, terms, dropped) if with_terms else (loss,)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *_gradients(ctx, grads[0], grads[1] if len(grads) > 1 else None)
+
+
+def _setup_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    pred, targets, seen, *options = inputs
+    _keep(ctx, pred, targets, seen, output[3], options)
+    ctx.no_gradients = ([None] * len(targets), *[None] * (len(inputs) - 2))
+
+
+def _differentiate_op(
+    ctx: Any, grad_loss: Tensor | None, grad_terms: Tensor | None, *_: Any
+) -> tuple[Any, ...]:
+    return _gradients(ctx, grad_loss, grad_terms), *ctx.no_gradients
+
+
+def _refuse_second_derivative(*_: Any) -> NoReturn:
+    raise RuntimeError('the kernels of yolo_loss have no second derivative: use backend="reference"')
+
+
+_OPTIONS = "str head, SymInt[]? image_size, bool mean, str? backend"
+_forward_op = define(
+    f"yolo_loss(Tensor[] pred, Tensor[] targets, Tensor? seen, {_OPTIONS})"
+    " -> (Tensor loss, Tensor terms, Tensor dropped, Tensor saved)",
+    loss_passes.forward,
+    loss_passes.fake_forward,
+)
+_backward_op = define(
+    "yolo_loss_backward(Tensor? grad_loss, Tensor? grad_terms, Tensor[] pred, Tensor[] targets, Tensor? seen,"
+    f" Tensor? saved, {_OPTIONS}) -> Tensor[]",
+    loss_passes.backward,
+    loss_passes.fake_backward,
+)
+torch.library.register_autograd(_forward_op, _differentiate_op, setup_context=_setup_op, lib=LIBRARY)
+torch.library.register_autograd(_backward_op, _refuse_second_derivative, lib=LIBRARY)
