@@ -1,7 +1,9 @@
 """Times each op beside its peers, and ends the run with a table of ratios."""
 
+import ctypes
 import os
 import platform
+import re
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -13,6 +15,7 @@ import torch
 OURS = "yolo_fast"
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 RESULTS = pytest.StashKey[dict]()
+PEAKS = pytest.StashKey[dict]()
 
 
 class CudaClock:
@@ -35,6 +38,7 @@ class CudaClock:
 def pytest_configure(config):
     offline.set_up()
     config.stash[RESULTS] = defaultdict(dict)
+    config.stash[PEAKS] = {}
     config.option.benchmark_quiet = True  # the table of ratios stands in for a table a case
 
 
@@ -64,11 +68,13 @@ def measure(benchmark, request):
     """``measure(case, contender, call)`` times ``call()``, whose answer the test has checked.
 
     The contender ``"yolo_fast"`` is what the others in its case are compared with. ``graph=True`` times
-    replays of the call as a CUDA graph.
+    replays of the call as a CUDA graph. ``memory_on=device`` also records the call's peak memory there.
     """
 
-    def run(case, contender, call, graph=False):
+    def run(case, contender, call, graph=False, memory_on=None):
         call()
+        if memory_on:
+            benchmark.extra_info["peak_mib"] = peak_bytes(call, memory_on) / 2**20
         if graph:
             captured = torch.cuda.CUDAGraph()
             with torch.cuda.graph(captured):
@@ -79,8 +85,29 @@ def measure(benchmark, request):
         benchmark(call)
         if benchmark.stats:
             request.config.stash[RESULTS][case][contender] = benchmark.stats.stats
+            request.config.stash[PEAKS][case, contender] = benchmark.extra_info.get("peak_mib")
 
     return run
+
+
+def peak_bytes(call, device):
+    """How far memory rises during the call: torch's count on a GPU, resident pages on Linux, or else 0."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    if platform.libc_ver()[0] != "glibc":
+        return 0
+
+    def highest():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the highest to the present
+    before = highest()
+    call()
+    return highest() - before
 
 
 def show_time(seconds):
@@ -105,4 +132,7 @@ def pytest_terminal_summary(terminalreporter, config):
                 if OURS in contenders and name != OURS
                 else ""
             )
-            write(f"    {name:<34}{show_time(stats.median):>14} {stats.iqr / stats.median:>5.0%}{ratio}")
+            peak = config.stash[PEAKS][case, name]
+            memory = f"{peak:9,.0f} MiB" if peak else ""
+            spread = stats.iqr / stats.median
+            write(f"    {name:<34}{show_time(stats.median):>14} {spread:>5.0%}{ratio:>10}{memory}".rstrip())

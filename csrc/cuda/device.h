@@ -20,8 +20,10 @@ inline void check(cudaError_t status) {
 }
 
 // __grid_constant__ lets a task index its captured arrays in place; otherwise each thread copies them.
+// Without a stated number of blocks, ptxas spills a few registers to fit one block more.
 template <int kTaskThreads, class Task>
-__global__ void __launch_bounds__(kBlockThreads) run_tasks(int64_t count, const __grid_constant__ Task task) {
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    run_tasks(int64_t count, const __grid_constant__ Task task) {
   const int64_t i = (int64_t{blockIdx.x} * kBlockThreads + threadIdx.x) / kTaskThreads;
   if (i < count) task(i);
 }

@@ -20,18 +20,20 @@ YF_INLINE F point_centre(F cell, float stride) {
 // The cells of a level, from first to last, that cover every point between two positions in pixels.
 struct CellRange {
   int32_t first, last;
-
-  YF_INLINE CellRange(float low, float high, float stride, int32_t cells)
-      : first(nearest_cell(low / stride - 0.25f, cells)), last(nearest_cell(high / stride - 0.25f, cells)) {}
 };
+
+YF_INLINE CellRange cells_covering(const Extent<float>& extent, float stride, int32_t cells) {
+  return {nearest_cell(extent.low / stride - 0.25f, cells),
+          nearest_cell(extent.high / stride - 0.25f, cells)};
+}
 
 // Calls visit(place, cells, mask, first point) along the rows of a level that cover a region in pixels.
 template <class Visit>
 YF_INLINE void scan_region(const Head& head, int32_t image, int level_number, const Rectangle<float>& region,
                            Visit visit) {
   const Level& level = head.levels[level_number];
-  const CellRange columns(region.x.low, region.x.high, level.stride, level.columns);
-  const CellRange rows(region.y.low, region.y.high, level.stride, level.rows);
+  const CellRange columns = cells_covering(region.x, level.stride, level.columns);
+  const CellRange rows = cells_covering(region.y, level.stride, level.rows);
   for (int32_t row = rows.first; row <= rows.last; ++row) {
     for (int32_t column = columns.first; column <= columns.last; column += kLanes) {
       visit(Place{image, level_number, 0, row, column},

@@ -22,8 +22,8 @@ YF_INLINE void mark_candidates(const Head& head, const Object& object, int32_t* 
   for (int i = 0; i < head.level_count; ++i) {
     const Level& level = head.levels[i];
     const Rectangle<float> region = around(head, object, head.center_radius * level.stride);
-    const CellRange columns(region.x.low, region.x.high, level.stride, level.columns);
-    const CellRange rows(region.y.low, region.y.high, level.stride, level.rows);
+    const CellRange columns = cells_covering(region.x, level.stride, level.columns);
+    const CellRange rows = cells_covering(region.y, level.stride, level.rows);
     for (int32_t row = rows.first; row <= rows.last; ++row) {
       for (int32_t column = columns.first; column <= columns.last; ++column) {
         if (is_near(head, level.stride, to_float(column), to_float(row), object.x * head.width,
