@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from yolo_fast import YOLOv1, YOLOv2, YOLOv3, geometry
+from yolo_fast import YOLOv1, YOLOv2, YOLOv3, geometry, ops
 from yolo_fast.models import Network, load_darknet, load_darknet_weights
 
 NET = "[net]\nwidth=8\nheight=8\nchannels=3\n"
@@ -59,6 +59,17 @@ def test_raw_heads_match_opencv(trained):
     assert (model.head.strides, model.head.masks) == ((32, 16), ((3, 4, 5), (0, 1, 2)))
     expected = [torch.from_numpy(opencv[name]) for name in ("head0", "head1")]
     torch.testing.assert_close(pred, expected, rtol=0, atol=1e-3)
+
+
+def test_decoded_boxes_match_opencv(trained):
+    model, pred, opencv = trained
+    boxes, scores = (x[0] for x in ops.decode(pred, model.head))
+    levels = torch.from_numpy(opencv["opencv_decoded"]).split([10 * 10 * 3, 20 * 20 * 3])
+    rows = torch.cat([level.unflatten(0, (-1, 3)).transpose(0, 1).flatten(0, 1) for level in levels])
+    found = torch.cat([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]], 1) / 320
+    torch.testing.assert_close(found, rows[:, :4], rtol=0, atol=1e-3)
+    assert rows[:, 5:].max() > 0.5
+    torch.testing.assert_close(scores * (scores > 0.2), rows[:, 5:], rtol=0, atol=1e-3)  # OpenCV's own cut
 
 
 def test_heads_come_from_the_cfg(load):

@@ -1,6 +1,7 @@
 import io
 import json
 
+import hosts
 import pytest
 import torch
 from torch import nn
@@ -171,3 +172,9 @@ def test_pooling_pads_as_darknet_does(size, stride):
 def test_errors_say_what_is_wrong(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_the_examples_in_the_docs():
+    variables = hosts.run_examples("models.md")
+    assert [list(level.shape) for level in variables["pred"]] == [[2, 24, 13, 13], [2, 24, 26, 26]]
+    assert len(variables["head"].anchors) == 5

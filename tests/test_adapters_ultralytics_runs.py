@@ -1,0 +1,218 @@
+"""``accelerate`` in real, short Ultralytics runs."""
+
+import functools
+import os
+import subprocess
+import sys
+
+import hosts
+import pytest
+import torch
+from PIL import Image
+
+from yolo_fast import ops
+from yolo_fast.adapters.ultralytics import DetectionLoss, accelerate, restore
+from yolo_fast.adapters.ultralytics.callbacks import use_our_loss
+
+ultralytics = pytest.importorskip("ultralytics")
+YOLO = ultralytics.YOLO
+
+SIZE = 96
+QUIET = {"imgsz": SIZE, "batch": 4, "device": "cpu", "workers": 0, "plots": False, "verbose": False}
+TRAIN = QUIET | {"epochs": 2, "pretrained": False, "amp": False, "optimizer": "SGD", "nbs": 4}
+
+
+@pytest.fixture(autouse=True)
+def keep_the_process_as_it_was(monkeypatch, tmp_path):
+    """A run changes the environment, the number of threads and torch's deterministic mode."""
+    environment, threads = dict(os.environ), torch.get_num_threads()
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    monkeypatch.chdir(tmp_path)
+    yield
+    assert torch.get_num_threads() == threads
+    torch.use_deterministic_algorithms(False)
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+@pytest.fixture(scope="module")
+def images():
+    noise = torch.rand(4, 3, SIZE // 8, SIZE // 8, generator=torch.Generator().manual_seed(0))
+    return (torch.nn.functional.interpolate(noise, SIZE, mode="bilinear") * 255).round() / 255
+
+
+def write_data(folder, images, labels):
+    (folder / "images" / "val").mkdir(parents=True)
+    for i, (image, rows) in enumerate(zip(images, labels, strict=True)):
+        path = folder / "images" / "val" / f"{i}.png"
+        Image.fromarray((image * 255).round().byte().permute(1, 2, 0).numpy()).save(path)
+        hosts.write_labels(path, rows.tolist())
+    return hosts.write_data_yaml(folder, [str(i) for i in range(80)], train="images/val")
+
+
+@pytest.fixture
+def made_up(tmp_path, images):
+    return write_data(tmp_path / "data", images, hosts.target_rows(4, 3, 80)[:, 1:].split(3))
+
+
+@pytest.fixture
+def nms_calls(monkeypatch):
+    """The batch size of each call of our NMS, but for the one-image batch that checks the host."""
+    calls, real = [], ops.multiclass_nms
+
+    def counted(boxes, scores, **options):
+        calls.extend([len(boxes)] * (len(boxes) > 1))
+        return real(boxes, scores, **options)
+
+    monkeypatch.setattr(ops, "multiclass_nms", counted)
+    return calls
+
+
+def is_ours(model):
+    criterion = getattr(model, "criterion", None)
+    return all(
+        isinstance(getattr(criterion, name, criterion), DetectionLoss) for name in ("one2many", "one2one")
+    )
+
+
+def train(model, folder, **options):
+    """Each batch's loss, and whether the model and its averaged copy were using ours."""
+    losses, ours = [], set()
+
+    def record(trainer):
+        losses.append(trainer.loss.item())
+        ours.update(map(is_ours, (trainer.model, trainer.ema.ema)))
+
+    model.add_callback("on_train_batch_end", record)
+    model.train(**(options if "resume" in options else TRAIN | options | {"project": str(folder)}))
+    return losses, ours
+
+
+def needs_yolo_fast(checkpoint):
+    return any(
+        "yolo_fast" in name for name in torch.serialization.get_unsafe_globals_in_checkpoint(checkpoint)
+    )
+
+
+@pytest.mark.parametrize("name", ["yolov8n.yaml", "yolo26n.yaml"])
+def test_training_on_bccd_gives_the_hosts_losses(name, data_dir, tmp_path, nms_calls, caplog):
+    data = hosts.bccd_for_ultralytics(data_dir / "bccd", tmp_path / "data", limit=8)
+    stock, fast = YOLO(name), accelerate(YOLO(name))
+    expected, ours = train(stock, tmp_path / "stock", data=data)
+    assert (len(expected), ours, nms_calls) == (4, {False}, [])
+    losses, ours = train(fast, tmp_path / "fast", data=data)
+    assert ours == {True}
+    assert nms_calls
+    assert losses == pytest.approx(expected, rel=1e-3)
+    assert fast.metrics.results_dict == pytest.approx(stock.metrics.results_dict, abs=1e-3)
+    assert "yolo_fast" not in caplog.text
+
+
+def test_a_resumed_run_keeps_our_loss_and_the_schedule_of_the_branches(made_up, tmp_path):
+    def interrupt(trainer):
+        raise KeyboardInterrupt
+
+    model = accelerate(YOLO("yolo26n.yaml"))
+    model.add_callback("on_model_save", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        train(model, tmp_path, data=made_up, epochs=3, val=False)
+    assert not needs_yolo_fast(model.trainer.last)
+
+    resumed, weights = accelerate(YOLO(model.trainer.last)), []
+    resumed.add_callback("on_train_batch_end", lambda trainer: weights.append(trainer.model.criterion.o2m))
+    _, ours = train(resumed, tmp_path, resume=True)
+    assert ours == {True}
+    assert weights == pytest.approx([0.45, 0.1])
+    assert not needs_yolo_fast(resumed.trainer.best)
+
+
+def test_the_process_that_a_multi_gpu_run_starts_uses_our_loss(made_up, tmp_path):
+    pytest.importorskip("cloudpickle")
+    from ultralytics.utils import dist
+
+    def hand_over(trainer):
+        script = dist.generate_ddp_file(trainer)
+        done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
+        dist.ddp_cleanup(trainer, script)
+        assert "criterion: yolo_fast.adapters" in done.stdout, done.stderr
+        raise KeyboardInterrupt
+
+    def report(trainer):
+        print("criterion:", type(trainer.model.criterion).__module__)
+        sys.exit()
+
+    model = accelerate(YOLO("yolov8n.yaml"))
+    model.add_callback("on_train_batch_end", report)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(model.task_map["detect"]["trainer"], "train", hand_over)
+        model.train(**TRAIN, data=made_up, project=str(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["yolov8n.yaml", "yolo26n.yaml"])
+def test_validation_gives_the_hosts_map(name, images, tmp_path, nms_calls):
+    model = hosts.calibrated(name, images)
+    found = model.predict(images, conf=0.01, max_det=20, **QUIET)
+    labels = [torch.column_stack([image.boxes.cls, image.boxes.xywhn])[::2] for image in found]
+    options = QUIET | {
+        "data": write_data(tmp_path / "data", images, labels),
+        "rect": False,
+        "project": str(tmp_path),
+    }
+    expected = model.val(**options).results_dict
+    assert expected["metrics/mAP50-95(B)"] > 0.2
+    assert not nms_calls
+    assert accelerate(model).val(**options).results_dict == pytest.approx(expected, abs=1e-3)
+    assert nms_calls == [4]
+
+
+def predictions(model, images):
+    found = model.predict(images, conf=0.01, max_det=20, **QUIET)
+    parts = [getattr(image, name) for image in found for name in ("boxes", "obb", "masks", "keypoints")]
+    return [part.data for part in parts if part is not None]
+
+
+@pytest.mark.parametrize("name", ["yolov8n.yaml", "yolov8n-seg.yaml", "yolov8n-pose.yaml"])
+def test_prediction_is_accelerated_for_one_model_until_it_is_undone(name, images, nms_calls):
+    model, host_nms = hosts.calibrated(name, images), sys.modules["ultralytics.utils.nms"]
+    function, expected = host_nms.non_max_suppression, predictions(model, images)
+    assert sum(map(len, expected))
+    torch.testing.assert_close(predictions(accelerate(accelerate(model)), images), expected, rtol=0, atol=0)
+    assert nms_calls == [4]
+    assert host_nms.non_max_suppression is function
+    predictions(YOLO("yolov8n.yaml"), images)
+    predictions(restore(model), images)
+    assert nms_calls == [4]
+    assert not any("yolo_fast" in f.__module__ for event in model.callbacks.values() for f in event)
+
+
+def test_rotated_boxes_keep_the_hosts_nms(images, nms_calls, caplog):
+    model = hosts.calibrated("yolov8n-obb.yaml", images)
+    expected = predictions(model, images)
+    for _ in range(2):
+        torch.testing.assert_close(predictions(accelerate(model), images), expected)
+    assert caplog.messages == ["yolo_fast: keeping Ultralytics' NMS: rotated boxes are not covered"]
+
+
+def test_another_tasks_loss_stays_the_hosts(caplog):
+    model = YOLO("yolov8n-seg.yaml").model
+    model.args = ultralytics.cfg.get_cfg()
+    trainer = type("Trainer", (), {"model": model, "ema": type("Average", (), {"ema": model})})
+    use_our_loss(trainer)
+    assert getattr(model, "criterion", None) is None
+    assert caplog.messages == [
+        "yolo_fast: keeping Ultralytics' loss: v8SegmentationLoss is not the stock detection loss"
+    ]
+    with pytest.raises(TypeError, match="DetectionLoss"):
+        accelerate(model)
+
+
+def test_the_examples_in_the_docs(made_up, images, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path / "data")
+    Image.new("RGB", (64, 48)).save("street.jpg")
+    project = {"project": str(tmp_path)}
+    monkeypatch.setattr(YOLO, "train", functools.partialmethod(YOLO.train, **TRAIN | project))
+    monkeypatch.setattr(YOLO, "val", functools.partialmethod(YOLO.val, **QUIET | project))
+    variables = hosts.run_examples("adapters.md", "Ultralytics")
+    assert is_ours(variables["model"].trainer.model)
+    assert variables["losses"].isfinite().all()
+    assert [rows.shape[1] for rows in variables["detections"]] == [6, 6]

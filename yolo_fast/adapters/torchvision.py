@@ -1,0 +1,44 @@
+"""Exact, fast NMS for torchvision's Faster R-CNN (and Mask and Keypoint R-CNN), RetinaNet, FCOS and SSD."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from yolo_fast import ops
+from yolo_fast.adapters.hosts import Switch, divert, undivert
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_BATCHED_NMS = Switch("torchvision.ops.boxes", "batched_nms")
+_METHODS = ("postprocess_detections", "filter_proposals")
+
+
+def accelerate(model: Model) -> Model:
+    """Make the detectors in ``model``, and no others, use our NMS. Returns ``model``."""
+    found = [(module, name) for module in model.modules() for name in _METHODS if hasattr(module, name)]
+    if not found:
+        raise TypeError(
+            f"expected torchvision's Faster R-CNN, RetinaNet, FCOS or SSD, got {type(model).__name__}"
+        )
+    for module, name in found:
+        divert(module, name, _BATCHED_NMS, _batched_nms)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undo ``accelerate``. Returns ``model``."""
+    for module in model.modules():
+        for name in _METHODS:
+            undivert(module, name)
+    return model
+
+
+def _batched_nms(
+    host: Callable[..., Tensor], boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float
+) -> Tensor:
+    # An exported graph must run without yolo_fast, and the host gives thresholds outside [0, 1] a meaning.
+    if torch.jit.is_tracing() or not 0 <= iou_threshold <= 1:
+        return host(boxes, scores, idxs, iou_threshold)
+    return ops.batched_nms(boxes, scores, idxs, iou_threshold)

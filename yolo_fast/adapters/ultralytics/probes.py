@@ -1,0 +1,52 @@
+"""Small made-up batches on which the host's rules are compared with ours.
+
+A version number does not settle them, since people edit their installed copy. A real batch does not either:
+it may hold no small box, and the host breaks its ties in no fixed order. These have no ties that matter.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# The release whose rules the tests pin down. Any other is also compared with ours on the first real batch.
+KNOWN_VERSION = "8.4.190"
+
+# (image, cx, cy, w, h) in finest strides. No point lies in three boxes, where the host's ties would matter.
+_BOXES = (
+    (0, 5.3, 5.1, 7.3, 6.1), (0, 7.2, 6.4, 5.9, 8.3), (0, 13.2, 13.1, 0.8, 0.9),
+    (1, 3.3, 3.2, 1.5, 1.3), (1, 10.4, 9.3, 9.7, 11.1), (1, 2.6, 12.3, 0.7, 3.1),
+)  # fmt: skip
+
+
+def loss_batch(strides: Sequence[int], reg_max: int, classes: int, device: Any) -> tuple[Any, Any]:
+    """``preds`` and ``batch`` with boxes that overlap, boxes under one stride, and a box under two."""
+    generator = torch.Generator().manual_seed(0)
+    side = max(16 * min(strides), max(strides))
+    feats = [torch.empty(2, 0, side // stride, side // stride, device=device) for stride in strides]
+    points = sum((side // stride) ** 2 for stride in strides)
+    boxes = torch.rand(2, 4, reg_max, points, generator=generator) * 2  # sides about one cell away
+    boxes = (boxes - 0.7 * torch.arange(reg_max)[:, None]).flatten(1, 2)
+    scores = torch.randn(2, classes, points, generator=generator) - 4
+    rows = torch.tensor(_BOXES, device=device)
+    batch = {
+        "batch_idx": rows[:, 0],
+        "cls": (torch.arange(len(rows), device=device) % classes).float()[:, None],
+        "bboxes": rows[:, 1:] * (min(strides) / side),
+    }
+    return {"boxes": boxes.to(device), "scores": scores.to(device), "feats": feats}, batch
+
+
+def nms_batch(channels: int, labels: Sequence[int]) -> Tensor:
+    """A crowded ``[1, channels, 64]`` with distinct scores for ``labels``.
+
+    Its corners are whole pixels, which the host's class offsets leave exact.
+    """
+    generator = torch.Generator().manual_seed(0)
+    prediction = torch.zeros(1, channels, 64)
+    prediction[0, :2] = torch.randint(400, 600, (2, 64), generator=generator)
+    prediction[0, 2:4] = 2 * torch.randint(100, 200, (2, 64), generator=generator)
+    ranks = torch.randperm(len(labels) * 64, generator=generator)
+    prediction[0, [4 + label for label in labels]] = ((ranks + 0.5) / len(ranks)).view(-1, 64)
+    return prediction
