@@ -146,7 +146,9 @@ def plain_yolov5_nms(prediction, conf=0.25, iou=0.45, classes=None, agnostic=Fal
             best, label = scores.max(1)
             box = (best > conf).nonzero()[:, 0]
             label = label[box]
-        rows = torch.column_stack([box_convert(x[box, :4], "cxcywh", "xyxy"), scores[box, label], label, masks[box]])
+        rows = torch.column_stack(
+            [box_convert(x[box, :4], "cxcywh", "xyxy"), scores[box, label], label, masks[box]]
+        )
         if classes is not None:
             rows = rows[torch.isin(label, torch.tensor(classes))]
         rows = rows[rows[:, 4].argsort(descending=True, stable=True)[:30000]]
@@ -175,9 +177,12 @@ def torchvision_model(name, size, classes=4):
     backbone.out_channels = [32] if name == "SSD" else 32
     sizes = {"min_size": size, "max_size": size}
     if name == "SSD":
-        model = detection.SSD(backbone, DefaultBoxGenerator([[2]], scales=[0.3, 0.5]), (size, size), classes)
+        model = detection.ssd.SSD(backbone, DefaultBoxGenerator([[2]], scales=[0.3, 0.5]), (size, size), classes)
     elif name == "FasterRCNN":
-        anchors, pool = AnchorGenerator([[16, 32]], [[1.0]]), detection.faster_rcnn.MultiScaleRoIAlign(["0"], 2, 2)
+        anchors, pool = (
+            AnchorGenerator([[16, 32]], [[1.0]]),
+            detection.faster_rcnn.MultiScaleRoIAlign(["0"], 2, 2),
+        )
         options = {"rpn_anchor_generator": anchors, "box_roi_pool": pool, "box_score_thresh": 0.01}
         model = detection.FasterRCNN(backbone, classes, **options, **sizes)
     else:

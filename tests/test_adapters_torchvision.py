@@ -18,11 +18,15 @@ IMAGES = list(torch.rand(2, 3, 64, 64, generator=torch.Generator().manual_seed(0
 def calls(monkeypatch):
     """The number of boxes in each call of our NMS."""
     sizes, real = [], ops.batched_nms
-    monkeypatch.setattr(ops, "batched_nms", lambda boxes, *rest: sizes.append(len(boxes)) or real(boxes, *rest))
+    monkeypatch.setattr(
+        ops, "batched_nms", lambda boxes, *rest: sizes.append(len(boxes)) or real(boxes, *rest)
+    )
     return sizes
 
 
-@pytest.mark.parametrize(("name", "calls_an_image"), [("FasterRCNN", 2), ("RetinaNet", 1), ("FCOS", 1), ("SSD", 1)])
+@pytest.mark.parametrize(
+    ("name", "calls_an_image"), [("FasterRCNN", 2), ("RetinaNet", 1), ("FCOS", 1), ("SSD", 1)]
+)
 def test_one_model_gets_our_nms_and_the_same_detections(name, calls_an_image, calls):
     model, function = hosts.torchvision_model(name, 64), torchvision.ops.boxes.batched_nms
     other, expected, attributes = copy.deepcopy(model), model(IMAGES), [set(vars(m)) for m in model.modules()]

@@ -17,7 +17,10 @@ HEAD = YOLOv5(num_classes=4)
 
 def inputs(head=HEAD, boxes=6, seed=0):
     generator = torch.Generator().manual_seed(seed)
-    shapes = [(2, len(m), 128 // s, 192 // s, 5 + head.num_classes) for m, s in zip(head.masks, head.strides, strict=True)]
+    shapes = [
+        (2, len(m), 128 // s, 192 // s, 5 + head.num_classes)
+        for m, s in zip(head.masks, head.strides, strict=True)
+    ]
     pred = [torch.randn(shape, generator=generator).requires_grad_() for shape in shapes]
     return pred, hosts.target_rows(2, boxes, head.num_classes, seed)
 
@@ -28,7 +31,11 @@ def assert_is_the_loss_of(head, criterion, pred, targets):
     assert not items.requires_grad
     torch.testing.assert_close(
         (total, items, torch.autograd.grad(total, pred)),
-        (expected[None], torch.stack([terms[name] for name in head.terms]) / 2, torch.autograd.grad(expected, pred)),
+        (
+            expected[None],
+            torch.stack([terms[name] for name in head.terms]) / 2,
+            torch.autograd.grad(expected, pred),
+        ),
         rtol=1e-4,
         atol=1e-6,
     )
@@ -48,7 +55,9 @@ def test_every_hyperparameter_reaches_the_head(boxes):
     hyp = {"box": 0.1, "obj": 0.7, "cls": 0.3, "cls_pw": 2, "obj_pw": 3, "anchor_t": 2.5, "fl_gamma": 1.5}
     criterion = ComputeLoss(SimpleNamespace(module=hosts.yolov5_model(HEAD, **hyp, label_smoothing=0.1)))
     criterion.gr, criterion.balance[0] = 0.5, 2.0
-    head = replace(HEAD, lambda_box=0.1, lambda_obj=0.7, lambda_class=0.3, class_pos_weight=2, obj_pos_weight=3)
+    head = replace(
+        HEAD, lambda_box=0.1, lambda_obj=0.7, lambda_class=0.3, class_pos_weight=2, obj_pos_weight=3
+    )
     head = replace(head, anchor_threshold=2.5, focal_gamma=1.5, label_smoothing=0.1, iou_ratio=0.5)
     assert_is_the_loss_of(replace(head, balance=(2, 1, 0.4)), criterion, *inputs(boxes=boxes))
 
@@ -104,7 +113,10 @@ def test_known_boxes_score_one_and_suppress(dtype):
     prediction = torch.tensor([[[10, 10, 8, 8, 0.5, 0, 1]], [[10, 10, 8, 8, 0.5, 0, 1]]], dtype=dtype)
     labels = [torch.tensor([[1, 11, 10, 8, 8], [0, 50, 50, 2, 2.0]]), torch.zeros(0, 5)]
     found = non_max_suppression(prediction, labels=labels)
-    assert [rows.tolist() for rows in found] == [[[7, 6, 15, 14, 1, 1], [49, 49, 51, 51, 1, 0]], [[6, 6, 14, 14, 0.5, 1]]]
+    assert [rows.tolist() for rows in found] == [
+        [[7, 6, 15, 14, 1, 1], [49, 49, 51, 51, 1, 0]],
+        [[6, 6, 14, 14, 0.5, 1]],
+    ]
     assert [len(rows) for rows in non_max_suppression(prediction, 0.9, labels=labels, max_det=1)] == [1, 0]
 
 

@@ -1,0 +1,196 @@
+"""Each adapter beside its host: the loss and NMS alone, and then whole steps, of which they are a part."""
+
+import copy
+
+import hosts
+import numpy as np
+import pytest
+import torch
+
+from yolo_fast import YOLOv5, reference
+from yolo_fast.adapters import torchvision, ultralytics, yolov5
+
+OURS = "yolo_fast"
+PREDICT, VALIDATE = {"conf_thres": 0.25}, {"conf_thres": 0.001, "multi_label": True}
+
+
+def beside(host):
+    return pytest.mark.parametrize("contender", [OURS, host])
+
+
+def assert_same_rows(ours, theirs):
+    """The hosts' class offsets and tie order may change a row in a hundred."""
+    ours, theirs = (
+        {(i, *row) for i, rows in enumerate(found) for row in rows.tolist()} for found in (ours, theirs)
+    )
+    assert len(ours ^ theirs) <= 0.02 * len(theirs)
+
+
+@beside("ultralytics")
+@pytest.mark.parametrize(
+    ("images", "size", "classes", "boxes", "reg_max"),
+    [
+        (16, (640, 640), 80, 7, 16),
+        (16, (640, 640), 80, 300, 16),
+        (16, (640, 640), 80, 7, 1),
+        (1, (32, 32), 1, 0, 16),
+        (1, (96, 160), 3, 1, 16),
+        (2, (224, 352), 1203, 7, 16),
+        (256, (64, 64), 1, 2, 16),
+        (1, (640, 640), 1, 5000, 16),
+    ],
+    ids=str,
+)
+def test_ultralytics_loss(measure, contender, device, images, size, classes, boxes, reg_max):
+    host = pytest.importorskip("ultralytics.utils.loss")
+    model = hosts.ultralytics_model(classes, reg_max, device=device)
+    preds = hosts.ultralytics_preds(model, images, size)
+    batch = hosts.ultralytics_batch(hosts.target_rows(images, boxes, classes).to(device))
+    ours, theirs = ultralytics.DetectionLoss(model), host.v8DetectionLoss(model)
+    criterion = ours if contender == OURS else theirs
+    if contender == OURS:
+        with torch.no_grad():
+            torch.testing.assert_close(ours(preds, batch), theirs(preds, batch), rtol=1e-3, atol=1e-6)
+    measure(
+        f"DetectionLoss and backward, {device}, {images} x {size}, {classes} classes, {boxes} boxes, R={reg_max}",
+        contender,
+        lambda: torch.autograd.grad(criterion(preds, batch)[0].sum(), (preds["boxes"], preds["scores"])),
+    )
+
+
+@beside("eager PyTorch")
+@pytest.mark.parametrize(
+    ("images", "size", "classes", "boxes"),
+    [(16, 640, 80, 7), (16, 640, 80, 300), (1, 32, 1, 0), (2, 96, 1203, 1)],
+)
+def test_yolov5_loss(measure, contender, device, images, size, classes, boxes):
+    head, targets = YOLOv5(classes), hosts.target_rows(images, boxes, classes).to(device)
+    pred = [
+        torch.randn(images, 3, size // s, size // s, 5 + classes, device=device).requires_grad_()
+        for s in head.strides
+    ]
+    criterion = yolov5.ComputeLoss(hosts.yolov5_model(head))
+    losses = {
+        OURS: lambda: criterion(pred, targets)[0],
+        "eager PyTorch": lambda: reference.yolo_loss(pred, targets, head, reduction="sum")[None],
+    }
+    torch.testing.assert_close(*(loss() for loss in losses.values()), rtol=1e-4, atol=0)
+    case = f"ComputeLoss and backward, {device}, {images} x {size}, {classes} classes, {boxes} boxes"
+    measure(case, contender, lambda: torch.autograd.grad(losses[contender](), pred))
+
+
+def real_output(data_dir, name, images):
+    """Centre-size boxes and scores ``[N, A, 4 + C]`` of a trained detector."""
+    with np.load(next((data_dir / "prenms").glob(f"*{name}*.npz"))) as file:
+        boxes, scores = (torch.from_numpy(file[key][:images]).float() for key in ("boxes", "scores"))
+    return torch.cat([(boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2], scores], 2)
+
+
+SCENES = {
+    "COCO, batch 16, predicting": ("coco", 16, PREDICT),
+    "COCO, batch 16, validating": ("coco", 16, VALIDATE),
+    "COCO, batch 1, predicting": ("coco", 1, PREDICT),
+    "COCO, batch 1, nothing passes": ("coco", 1, {"conf_thres": 1.0}),
+    "faces, batch 1, predicting": ("face", 1, PREDICT),
+    "faces, batch 4, nothing passes": ("face", 4, {"conf_thres": 1.0}),
+    "21 boxes, 3 classes": ((1, 21, 3), 0, PREDICT),
+    "21 boxes, nothing passes": ((1, 21, 1), 0, {"conf_thres": 1.0}),
+    "batch 256, 84 boxes": ((256, 84, 3), 0, PREDICT),
+    "1,203 classes": ((1, 2100, 1203), 0, {"conf_thres": 0.999}),
+    "32 mask channels": ((4, 2100, 3, 32), 0, {"conf_thres": 0.9, "nc": 3}),
+}
+
+
+def scene(request, name):
+    source, images, options = SCENES[name]
+    if isinstance(source, str):
+        return real_output(request.getfixturevalue("data_dir"), source, images), dict(options)
+    return hosts.crowded(*source).mT, dict(options)
+
+
+@beside("ultralytics")
+@pytest.mark.parametrize("name", SCENES)
+def test_ultralytics_nms(measure, request, contender, device, name):
+    pytest.importorskip("torchvision")
+    theirs = pytest.importorskip("ultralytics.utils.nms").non_max_suppression
+    prediction, options = scene(request, name)
+    prediction, options = prediction.mT.contiguous().to(device), options | {"iou_thres": 0.7}
+    assert_same_rows(ultralytics.non_max_suppression(prediction, **options), theirs(prediction, **options))
+    nms = ultralytics.non_max_suppression if contender == OURS else theirs
+    measure(f"ultralytics NMS, {device}, {name}", contender, lambda: nms(prediction, **options))
+
+
+@beside("PyTorch and torchvision")
+@pytest.mark.parametrize("name", SCENES)
+def test_yolov5_nms(measure, request, contender, device, name):
+    pytest.importorskip("torchvision")
+    x, options = scene(request, name)
+    conf, classes = options.pop("conf_thres"), options.pop("nc", x.shape[2] - 4)
+    objectness = x[..., 4 : 4 + classes].amax(2, keepdim=True)
+    x = torch.cat([x[..., :4], objectness, x[..., 4:] / objectness.clamp(min=1e-9)], 2).to(device)
+    options["nm"] = x.shape[2] - 5 - classes
+    assert_same_rows(
+        yolov5.non_max_suppression(x, conf, **options), hosts.plain_yolov5_nms(x, conf, **options)
+    )
+    nms = yolov5.non_max_suppression if contender == OURS else hosts.plain_yolov5_nms
+    measure(f"YOLOv5 NMS, {device}, {name}", contender, lambda: nms(x, conf, **options))
+
+
+@beside("torchvision")
+@pytest.mark.parametrize("size", [32, 320])
+@pytest.mark.parametrize("name", ["FasterRCNN", "RetinaNet", "FCOS", "SSD"])
+def test_torchvision_image(measure, contender, device, name, size):
+    pytest.importorskip("torchvision")
+    stock, images = hosts.torchvision_model(name, size).to(device), [torch.rand(3, size, size, device=device)]
+    fast = torchvision.accelerate(copy.deepcopy(stock))
+    assert_same_rows([fast(images)[0]["boxes"]], [stock(images)[0]["boxes"]])
+    model = fast if contender == OURS else stock
+    measure(
+        f"{name} on a one-layer backbone, {device}, one image of {size}", contender, lambda: model(images)
+    )
+
+
+def yolov8n(contender, device, boxes):
+    """The network, with the criterion that a run would have, and a batch of 8 at 640 pixels."""
+    config = pytest.importorskip("ultralytics.cfg")
+    images = torch.rand(8, 3, 80, 80, generator=torch.Generator().manual_seed(0))
+    images = torch.nn.functional.interpolate(images, 640, mode="bilinear")
+    model = hosts.calibrated("yolov8n.yaml", images[:1]).model.to(device)
+    model.args = config.get_cfg()
+    model.criterion = ultralytics.DetectionLoss(model) if contender == OURS else model.init_criterion()
+    return model, hosts.ultralytics_batch(hosts.target_rows(8, boxes, 80).to(device)) | {
+        "img": images.to(device)
+    }
+
+
+@beside("ultralytics")
+@pytest.mark.parametrize("boxes", [7, 300])
+def test_training_step(measure, contender, device, boxes):
+    model, batch = yolov8n(contender, device, boxes)
+    optimizer = torch.optim.SGD(model.train().parameters(), 1e-5, momentum=0.9)
+
+    def step():
+        optimizer.zero_grad()
+        model.loss(batch)[0].sum().backward()
+        optimizer.step()
+
+    measure(f"yolov8n training step, {device}, 8 x 640, {boxes} boxes", contender, step)
+
+
+@beside("ultralytics")
+@pytest.mark.parametrize("boxes", [7, 300])
+@torch.no_grad()
+def test_validation_pass(measure, contender, device, boxes):
+    """The network, the loss and NMS, as after each epoch. About 4,000 scores an image pass."""
+    model, batch = yolov8n(contender, device, boxes)
+    nms = (
+        ultralytics if contender == OURS else pytest.importorskip("ultralytics.utils.nms")
+    ).non_max_suppression
+    threshold = model(batch["img"][:1])[0][0, 4:].flatten().topk(4000).values[-1].item()
+
+    def validate():
+        preds = model(batch["img"])
+        model.loss(batch, preds)
+        nms(preds, threshold, 0.7, multi_label=True)
+
+    measure(f"yolov8n validation pass, {device}, 8 x 640, {boxes} boxes", contender, validate)
