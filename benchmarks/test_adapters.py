@@ -52,7 +52,7 @@ def test_ultralytics_loss(measure, contender, device, images, size, classes, box
         with torch.no_grad():
             torch.testing.assert_close(ours(preds, batch), theirs(preds, batch), rtol=1e-3, atol=1e-6)
     measure(
-        f"DetectionLoss and backward, {device}, {images} x {size}, {classes} classes, {boxes} boxes, R={reg_max}",
+        f"DetectionLoss and backward, {device}, {images} x {size}, C={classes}, R={reg_max}, {boxes} boxes",
         contender,
         lambda: torch.autograd.grad(criterion(preds, batch)[0].sum(), (preds["boxes"], preds["scores"])),
     )
