@@ -22,7 +22,8 @@ def check_layout(targets: Tensor) -> None:
 
 
 def faults(targets: Tensor, batch: int, num_classes: int) -> Tensor:
-    """``[T, 6]``: which values are bad. Padding rows have none."""
+    """``[T, 6]``: which values are bad. Padding rows have none. Like the kernels, this sees float32."""
+    targets = targets.float()
     ids, box = targets[:, :2], targets[:, 2:]
     in_range = torch.stack([ids[:, 0] < batch, ids[:, 1] < num_classes], 1) & (ids >= 0)
     good = torch.cat([in_range & (ids == ids.floor()), (box >= LEAST) & (box <= GREATEST)], 1)

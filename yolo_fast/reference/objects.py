@@ -39,7 +39,7 @@ def read_rows(
     """The objects, the number of rows without a size, and whether a row is bad (None if that has raised)."""
     check_layout(rows)
     rows = rows.detach()
-    present, any_bad = rows[:, 0] != PADDING, None
+    present, any_bad = rows[:, 0].float() != PADDING, None
     if can_read(rows):
         check_rows(rows, batch, num_classes)
     else:
@@ -48,7 +48,8 @@ def read_rows(
     rows, present = rows.to(dtype).to(device, non_blocking=True), present.to(device, non_blocking=True)
     valid = present & (rows[:, 4:] > 0).all(1)
     columns = torch.where(valid, rows.T, 0.5)
-    objects = Objects(columns[0].long(), columns[1].long(), columns[2:4], columns[4:], valid)
+    image, label = columns[:2].round().long()
+    objects = Objects(image, label, columns[2:4], columns[4:], valid)
     return objects.take(needed(valid) if batch else slice(0)), (present & ~valid).sum(), any_bad
 
 

@@ -17,7 +17,7 @@ def pack_targets(
     image_size: Shape,
     box_format: str = "xyxy",
 ) -> Tensor:
-    """Target rows ``[T, 6]`` of ``(image, class, cx, cy, w, h)``, normalised by ``image_size = (height, width)``.
+    """Rows ``[T, 6]`` of ``(image, class, cx, cy, w, h)``, normalised by ``image_size = (height, width)``.
 
     Takes lists with a tensor ``[G, 4]`` and ``[G]`` for each image, or padded tensors ``[N, G, 4]`` and
     ``[N, G]``, in which a label of -1 gives a padding row. Boxes are in pixels, as ``"xyxy"`` (corners),
@@ -48,7 +48,7 @@ def _from_padded(boxes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]
         or labels.shape not in (boxes.shape[:2], (*boxes.shape[:2], 1))
     ):
         raise ValueError(
-            "boxes and labels must be padded tensors [N, G, 4] and [N, G], or lists with a tensor for each image, "
+            "boxes and labels must be padded tensors [N, G, 4] and [N, G], or both lists of tensors, "
             f"got {list(boxes.shape)} and {list(labels.shape)}"
         )
     label = labels.flatten().to(torch.promote_types(labels.dtype, torch.int64))  # in uint8, 255 equals -1

@@ -87,7 +87,7 @@ def _in_box_zero(values: Tensor, per_cell: int) -> Tensor:
 
 
 def _responsible(box: Tensor, true_box: Tensor, head: YOLOv1) -> tuple[Tensor, Tensor]:
-    """Each cell's box of highest IoU, or the nearest if all are 0, and that IoU. Both are ``[N, cells, 1]``."""
+    """Each cell's box of highest IoU, or the nearest if all are 0, and that IoU: both ``[N, cells, 1]``."""
     ours, theirs = _in_image_units(box, head), _in_image_units(true_box, head)
     extents = [centred(vector[:2], vector[2:]) for vector in (ours, theirs)]
     overlap = iou(*(cornered(extent.low, extent.high) for extent in extents))
@@ -103,7 +103,7 @@ def _in_image_units(box: Tensor, head: YOLOv1) -> Tensor:
 
 
 def _regressed(box: Tensor, head: YOLOv1) -> Tensor:
-    """Offsets and roots of sizes. The root is signed, and linear near 0, where its slope would be infinite."""
+    """Offsets and roots of sizes. The root is signed, and linear near 0 to keep its slope finite."""
     if head.predicts_sqrt:
         return box
     offset, size = box.chunk(2, -1)

@@ -46,7 +46,7 @@ def truth_claims(pred: Tensor, objects: Objects, layer: Layer, threshold: float)
 
 
 def _divergence(logit: Tensor, target: Tensor) -> Tensor:
-    """Cross-entropy less the target's entropy. Near 0 that difference is all rounding, so it has its own form."""
+    """Cross-entropy less the target's entropy. Near 0, where that is all rounding, it has its own form."""
     gap = logit - target.logit()
     near = gap.abs() < 1
     gap = gap.where(near, 0)

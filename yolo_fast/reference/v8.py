@@ -8,7 +8,7 @@ from yolo_fast.geometry import Geometry
 from yolo_fast.heads import YOLOv8
 from yolo_fast.reference.boxes import EPSILON, Boxes, centred, ciou, cornered, pair
 from yolo_fast.reference.objects import Objects
-from yolo_fast.reference.points import by_image, highest, in_pixels, points, settle
+from yolo_fast.reference.points import by_image, highest, in_pixels, opaque, points, settle
 
 _MARGIN = 1e-9
 
@@ -19,7 +19,7 @@ def loss(pred: list[Tensor], objects: Objects, head: YOLOv8, geometry: Geometry)
     objects = in_pixels(objects, geometry)
     cell, stride = points(head.strides, geometry, scores)
     predicted = _pixel_boxes(sides.detach(), cell, stride)
-    owner, weight = assign(predicted, scores.detach(), objects, (cell + 0.5) * stride, head)
+    owner, weight = _assign_op([scores.detach(), predicted, (cell + 0.5) * stride], list(objects), head.spec)
 
     image, point = (owner >= 0).nonzero().unbind(1)
     truth, weight = objects.take(owner[image, point]), weight[image, point]
@@ -52,11 +52,16 @@ def decode(pred: list[Tensor], head: YOLOv8, geometry: Geometry) -> tuple[Boxes,
     return cornered(corners[:2], corners[2:]), None, pred[1].sigmoid().transpose(1, 2)
 
 
-def assign(
-    predicted: Tensor, scores: Tensor, objects: Objects, centres: Tensor, head: YOLOv8
-) -> tuple[Tensor, Tensor]:
+def _unassigned(scores: Tensor) -> list[Tensor]:
+    shape = (scores.shape[0], scores.shape[2])
+    return [scores.new_full(shape, -1, dtype=torch.int64), scores.new_zeros(shape)]
+
+
+def _assign(
+    scores: Tensor, predicted: Tensor, centres: Tensor, objects: Objects, head: YOLOv8
+) -> list[Tensor]:
     """Each point's object (or -1) and weight, both ``[N, A]``. Everything is in pixels."""
-    owner, weight = torch.full_like(predicted[0], -1, dtype=torch.int64), torch.zeros_like(predicted[0])
+    owner, weight = _unassigned(scores)
     below, widened = head.widening
     for image, numbers in by_image(objects):
         _, label, centre, size, _ = objects.take(numbers)
@@ -77,7 +82,10 @@ def assign(
         scale = overlap.where(taken, 0).amax(1) / (metric.amax(1) + _MARGIN)
         number, point = taken.nonzero().unbind(1)
         owner[image, point], weight[image, point] = numbers[number], metric[number, point] * scale[number]
-    return owner, weight
+    return [owner, weight]
+
+
+_assign_op = opaque("assign_v8", _assign, _unassigned)
 
 
 def _distances(logits: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from yolo_fast.geometry import Geometry
 from yolo_fast.heads import YOLOX
 from yolo_fast.reference.boxes import Boxes, centred, iou, size_factor
 from yolo_fast.reference.objects import Objects, one_hot
-from yolo_fast.reference.points import by_image, highest, in_pixels, points, settle
+from yolo_fast.reference.points import by_image, highest, in_pixels, opaque, points, settle
 
 _FAR_COST = 1e6
 _LEAST_LOG = -100
@@ -19,7 +19,7 @@ def loss(pred: list[Tensor], objects: Objects, head: YOLOX, geometry: Geometry) 
     outputs = torch.cat([level.flatten(2) for level in pred], 2)
     objects = in_pixels(objects, geometry)
     cell, stride = points(head.strides, geometry, outputs)
-    owner = assign(outputs.detach(), objects, cell, stride, head)
+    (owner,) = _assign_op([outputs.detach(), cell, stride], list(objects), head.spec)
 
     foreground = owner >= 0
     image, point = foreground.nonzero().unbind(1)
@@ -46,9 +46,13 @@ def decode(pred: list[Tensor], head: YOLOX, geometry: Geometry) -> tuple[Boxes, 
     return boxes, outputs[:, 4].sigmoid(), outputs[:, 5:].sigmoid().transpose(1, 2)
 
 
-def assign(outputs: Tensor, objects: Objects, cell: Tensor, stride: Tensor, head: YOLOX) -> Tensor:
-    """``[N, A]``: each point's object, or -1. The objects are in pixels."""
-    owner = torch.full_like(outputs[:, 0], -1, dtype=torch.int64)
+def _unassigned(outputs: Tensor) -> list[Tensor]:
+    return [outputs.new_full((outputs.shape[0], outputs.shape[2]), -1, dtype=torch.int64)]
+
+
+def _assign(outputs: Tensor, cell: Tensor, stride: Tensor, objects: Objects, head: YOLOX) -> list[Tensor]:
+    """Each point's object (or -1), ``[N, A]``. The objects are in pixels."""
+    (owner,) = _unassigned(outputs)
     centres = (cell[:, None] + 0.5) * stride
     for image, numbers in by_image(objects):
         _, label, centre, size, _ = objects.take(numbers)
@@ -72,7 +76,10 @@ def assign(outputs: Tensor, objects: Objects, cell: Tensor, stride: Tensor, head
         )
         number, point = settle(highest(-cost, counts), -cost).nonzero().unbind(1)
         owner[image, candidates[point]] = numbers[number]
-    return owner
+    return [owner]
+
+
+_assign_op = opaque("assign_yolox", _assign, _unassigned)
 
 
 def _boxes(output: Tensor, cell: Tensor, stride: Tensor) -> Boxes:
