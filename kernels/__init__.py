@@ -1,1 +1,6 @@
 """Triton kernels, installed as ``yolo_fast.kernels`` and imported on first use."""
+
+from yolo_fast.kernels.encode import encode
+from yolo_fast.kernels.loss import loss_backward, loss_forward
+
+__all__ = ["encode", "loss_backward", "loss_forward"]

@@ -1,0 +1,287 @@
+"""The loss of YOLOv2 and v3. One kernel gives a level's terms or their gradient.
+
+Each term's function gives its values and, if ``out`` is not None, writes its slopes times ``factor``.
+Forward saves what the objects' IoUs made of each slot, so that backward does not take them again.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from yolo_fast.geometry import Geometry
+from yolo_fast.heads import YOLOv2, YOLOv3
+from yolo_fast.kernels import anchored
+from yolo_fast.kernels.anchored import (
+    Claimants,
+    Form,
+    Layer,
+    Target,
+    channels,
+    claimed_labels,
+    claimed_target,
+    decode,
+    own_slots,
+    stored_target,
+)
+from yolo_fast.kernels.claims import CHAINS, Claims, box_of, next_in_image
+from yolo_fast.kernels.maths import Box, cross_entropy, divergence, iou, sigmoid, squared_error
+from yolo_fast.kernels.terms import Terms, Upstream, factors, new_sums, store_sums
+from yolo_fast.kernels.views import (
+    BLOCK,
+    CHUNK,
+    LAUNCH,
+    Channels,
+    View,
+    channels_first,
+    channels_last,
+    read,
+    read_box,
+    write,
+)
+
+# In `saved`, where 0 is background and more is the object above the truth threshold.
+_IGNORED = tl.constexpr(-1)
+_NO_OBJECT = tl.constexpr(2**31 - 1)
+
+
+class _Weights(NamedTuple):
+    ignore_threshold: float
+    truth_threshold: float = 1.0
+    coord: float = 1.0
+    obj: float = 1.0
+    noobj: float = 1.0
+    classes: float = 1.0
+    prior: float = 0.0
+
+
+def loss(
+    head: YOLOv2 | YOLOv3,
+    geometry: Geometry,
+    pred: list[torch.Tensor],
+    claims: Claims | None,
+    encoded: list[torch.Tensor] | None,
+    seen: torch.Tensor | None,
+    saved: torch.Tensor | None,
+    grads: list[torch.Tensor] | None = None,
+    upstream: Upstream | None = None,
+) -> torch.Tensor | None:
+    """Gives the programs' sums or, with ``upstream``, writes ``grads``."""
+    if isinstance(head, YOLOv2):
+        lambdas = (
+            head.lambda_coord,
+            head.lambda_obj,
+            head.lambda_noobj,
+            head.lambda_class,
+            head.lambda_prior,
+        )
+        weights = _Weights(*map(float, (head.ignore_threshold, 1, *lambdas)))
+        prior = None if seen is None else (seen, head.prior_images)
+    else:
+        weights, prior = _Weights(float(head.ignore_threshold), float(head.truth_threshold)), None
+    layers, form = anchored.layers(head, geometry), anchored.form(head)
+    programs = [geometry.batch * layer.programs for layer in layers]
+    sums = new_sums(sum(programs), pred[0].device) if grads is None else None
+    for level, layer in enumerate(layers):
+        _anchored_loss[(programs[level],)](
+            channels_first(pred[level]),
+            claims,
+            0 if claims is None else len(claims.boxes) - 1,
+            None if encoded is None else channels_last(encoded[level]),
+            prior,
+            saved,
+            layer,
+            weights,
+            form,
+            None if sums is None else sums[sum(programs[:level]) :],
+            None if grads is None else channels_first(grads[level]),
+            upstream,
+            **LAUNCH,
+        )
+    return sums
+
+
+@triton.jit
+def _match(predicted: Box, claims: Claims, image: tl.tensor, weights: _Weights, form: Form) -> tl.tensor:
+    """What its highest IoU with the image's objects makes of each box: see ``_IGNORED``. NaN counts as 0."""
+    number = tl.load(claims.image_lists + image.to(tl.int64) * CHAINS + tl.arange(0, CHAINS)[:, None])
+    best, first = tl.zeros([CHAINS, BLOCK], tl.float32), tl.full([CHAINS, BLOCK], _NO_OBJECT, tl.int32)
+    left = tl.load(claims.image_counts + image)
+    while left > 0:
+        overlap = iou(predicted, box_of(claims, number), False)
+        if form.truth:
+            first = tl.where((overlap > best) | ((overlap == best) & (number < first)), number, first)
+        best = tl.where(overlap > best, overlap, best)
+        number = next_in_image(claims, number, form.levels)
+        left -= CHAINS
+    highest = tl.max(best, 0)
+    state = tl.where(highest > weights.ignore_threshold, _IGNORED, 0)
+    if form.truth:
+        state = tl.where(
+            highest > weights.truth_threshold, tl.min(tl.where(best == highest, first, _NO_OBJECT), 0), state
+        )
+    return state
+
+
+@triton.jit
+def _box_term(
+    logits: Box, target: Target, in_prior: tl.tensor, live: tl.tensor, weights: _Weights, form: Form,
+    out: Channels | None, factor: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """The prior is the same error against the middle of the cell and the anchor's size."""
+    taken = target.objectness != 0
+    size_weight = 2 - tl.minimum(target.box.w, 1.0) * tl.minimum(target.box.h, 1.0)
+    weight, used = tl.where(taken, weights.coord * size_weight, weights.prior), taken | in_prior
+    total = tl.zeros([BLOCK], tl.float32)
+    for i in tl.static_range(4):
+        if i >= 2:
+            slope = logits[i] - tl.where(taken, target.code[i], 0.0)
+            value = 0.5 * slope * slope
+        elif form.region:
+            value, slope = squared_error(logits[i], tl.where(taken, target.code[i], 0.5))
+        else:
+            value, slope = divergence(logits[i], target.code[i])
+        total += value
+        if out is not None:
+            write(out, i, tl.where(used, weight * slope * factor, 0.0), live)
+    return tl.where(used, weight * total, 0.0)
+
+
+@triton.jit
+def _objectness_term(
+    logit: tl.tensor, predicted: Box, target: Target, ignored: tl.tensor, live: tl.tensor, weights: _Weights,
+    form: Form, out: Channels | None, factor: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    taken, wanted = target.objectness != 0, target.objectness
+    if form.rescore:
+        wanted = tl.where(taken, wanted * iou(predicted, target.box, False), 0.0)
+    if form.region:
+        value, slope = squared_error(logit, wanted)
+    else:
+        value, slope = cross_entropy(logit, wanted)
+    weight, used = tl.where(taken, weights.obj, weights.noobj), taken | (live & ~ignored)
+    if out is not None:
+        write(out, 4, tl.where(used, weight * slope * factor, 0.0), live)
+    return tl.where(used, weight * value, 0.0)
+
+
+@triton.jit
+def _softmax_sums(
+    place: Channels, stored: Channels | None, taken: tl.tensor, form: Form
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The highest class logit, the logarithm of the softmax's sum from there, and the sum of the labels."""
+    peak, mass = tl.full([BLOCK], -3e38, tl.float32), tl.zeros([BLOCK], tl.float32)
+    label_sum = tl.full([BLOCK], 1.0 if stored is None else 0.0, tl.float32)
+    for start in range(0, form.classes, CHUNK):
+        label = start + tl.arange(0, CHUNK)[:, None]
+        used = taken & (label < form.classes)
+        logits = tl.where(label < form.classes, read(place, 5 + label, used), float("-inf"))
+        higher = tl.maximum(peak, tl.max(logits, 0))
+        peak, mass = higher, mass * tl.exp(peak - higher) + tl.sum(tl.exp(logits - higher), 0)
+        if stored is not None:
+            label_sum += tl.sum(read(stored, 5 + label, used), 0)
+    return peak, tl.log(mass), label_sum
+
+
+@triton.jit
+def _class_term(
+    place: Channels, claims: Claims | None, claimants: Claimants | None, stored: Channels | None,
+    taken: tl.tensor, live: tl.tensor, layer: Layer, weights: _Weights, form: Form,
+    out: Channels | None, factor: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    total = tl.zeros([BLOCK], tl.float32)
+    if tl.max(taken.to(tl.int32)) > 0:
+        if form.softmax:
+            peak, log_mass, label_sum = _softmax_sums(place, stored, taken, form)
+        for start in range(0, form.classes, CHUNK):
+            label = start + tl.arange(0, CHUNK)[:, None]
+            used = taken & (label < form.classes)
+            logits = read(place, 5 + label, used)
+            if stored is None:
+                labels = claimed_labels(claims, claimants, label, layer, form)
+            else:
+                labels = read(stored, 5 + label, used)
+            if form.softmax:
+                log_p = logits - peak - log_mass
+                value, slope = -labels * log_p, label_sum * tl.exp(log_p) - labels
+            else:
+                value, slope = cross_entropy(logits, labels)
+            total += tl.sum(tl.where(used, value, 0.0), 0)
+            if out is not None:
+                slope = tl.where(used, weights.classes * slope * factor, 0.0)
+                write(out, 5 + label, slope, live & (label < form.classes))
+    elif out is not None:  # most programs hold no object
+        for start in range(0, form.classes, CHUNK):
+            label = start + tl.arange(0, CHUNK)[:, None]
+            write(out, 5 + label, tl.zeros([CHUNK, BLOCK], tl.float32), live & (label < form.classes))
+    return weights.classes * total
+
+
+@triton.jit(do_not_specialize=["objects"])
+def _anchored_loss(
+    pred: View,
+    claims: Claims | None,
+    objects: tl.tensor,
+    encoded: View | None,
+    prior: tl.tuple | None,
+    saved: tl.tensor,
+    layer: Layer,
+    weights: _Weights,
+    form: Form,
+    sums: tl.tensor,
+    grad: View | None,
+    upstream: Upstream | None,
+) -> None:
+    slots = own_slots(layer)
+    place, live = channels(pred, slots, form), slots.live
+    logits = read_box(place, 0, live)
+    predicted = decode(Box(sigmoid(logits.x), sigmoid(logits.y), logits.w, logits.h), slots, layer)
+    out = None if grad is None else channels(grad, slots, form)
+    if grad is None:
+        state, factor = _match(predicted, claims, slots.image, weights, form), Terms(1.0, 1.0, 1.0)
+        if saved is not None:
+            tl.store(saved + slots.index, state, live)
+    else:
+        state, factor = tl.load(saved + slots.index, live, 0), factors(upstream, claims)
+
+    stored = None if encoded is None else channels(encoded, slots, form)
+    if encoded is None:
+        # `saved` comes from the caller, so its numbers are not trusted.
+        matched = tl.where(live & (state > 0) & (state <= objects) & form.truth, state, 0)
+        claimed = claimed_target(claims, matched, slots, layer, form)
+        target = claimed[0]
+    else:
+        target = stored_target(stored, slots, layer)
+    claimants = claimed[1] if encoded is None else None
+    in_prior = live & (False if prior is None else tl.load(prior[0]) < prior[1])
+
+    values = Terms(
+        _box_term(logits, target, in_prior, live, weights, form, out, factor.box),
+        _objectness_term(
+            read(place, 4, live),
+            predicted,
+            target,
+            state == _IGNORED,
+            live,
+            weights,
+            form,
+            out,
+            factor.objectness,
+        ),
+        _class_term(
+            place,
+            claims,
+            claimants,
+            stored,
+            target.objectness != 0,
+            live,
+            layer,
+            weights,
+            form,
+            out,
+            factor.classes,
+        ),
+    )
+    if sums is not None:
+        store_sums(sums, values)
