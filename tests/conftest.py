@@ -25,6 +25,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "backends(*names): the backends to run on; 'cpu' covers every instruction set"
     )
+    config.addinivalue_line("markers", "native_only: a case that Triton has no kernel for")
 
 
 def pytest_generate_tests(metafunc):
@@ -36,6 +37,14 @@ def pytest_generate_tests(metafunc):
             if not marker or name.split("-")[0] in marker.args
         ]
         metafunc.parametrize("backend", names, indirect=True)
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [
+        item
+        for item in items
+        if not (item.get_closest_marker("native_only") and item.callspec.params.get("backend") == "triton")
+    ]
 
 
 def pytest_runtest_setup(item):
