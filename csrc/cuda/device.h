@@ -103,6 +103,15 @@ class Device {
 
   static int32_t peek(const int32_t*) { return 0; }
 
+  // The one call that waits: for results whose length depends on the data.
+  template <class T>
+  T wait_for(const T* value) {
+    T copy;
+    check(cudaMemcpyAsync(&copy, value, sizeof copy, cudaMemcpyDeviceToHost, stream()));
+    check(cudaStreamSynchronize(stream()));
+    return copy;
+  }
+
  private:
   cudaStream_t stream() const { return reinterpret_cast<cudaStream_t>(context_.stream); }
 

@@ -31,7 +31,8 @@ struct Code {
   Floats x, y, w, h;
 };
 
-YF_INLINE Code load_code(const Cursor& box, Mask mask) {
+template <class Line>
+YF_INLINE Code load_code(const Line& box, Mask mask) {
   return {box.load(0, mask), box.load(1, mask), box.load(2, mask), box.load(3, mask)};
 }
 
@@ -100,8 +101,9 @@ struct Distance {
   YF_INLINE Floats probability(Floats logit) const { return exp(logit - peak) * (1.0f / total); }
 };
 
-YF_INLINE Distance v8_distance(const Head& head, const Cursor& box, int side, Mask mask) {
-  const Cursor bins = box.moved(0, int64_t{side} * head.reg_max);
+template <class Line>
+YF_INLINE Distance v8_distance(const Head& head, const Line& box, int side, Mask mask) {
+  const Line bins = box.moved(0, int64_t{side} * head.reg_max);
   Floats peak = bins.load(0, mask), total = splat(0.0f), moment = splat(0.0f);
   if (head.reg_max == 1) return {peak, peak, splat(1.0f)};
   for (int bin = 1; bin < head.reg_max; ++bin) peak = max(peak, bins.load(bin, mask));

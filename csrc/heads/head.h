@@ -20,6 +20,7 @@ struct Level {
 // A class of a WordTree. Its group, the classes that share a softmax with it, is [begin, end).
 struct Node {
   int32_t parent, begin, end;
+  int32_t child, next;  // where its first group of children, and its parent's next group, begin; or -1
 };
 
 // A field that a kind of head does not have is 0.

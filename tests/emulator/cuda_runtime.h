@@ -169,12 +169,28 @@ inline cudaError_t cudaMemsetAsync(void* address, int byte, size_t bytes, cudaSt
   memset(address, byte, bytes);
   return cudaSuccess;
 }
-enum cudaMemcpyKind { cudaMemcpyHostToDevice };
+enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
 inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t) {
   memcpy(to, from, bytes);
   return cudaSuccess;
 }
 
+inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
+
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
+inline uint4 __ldg(const uint4* at) {
+  if (reinterpret_cast<uintptr_t>(at) % sizeof(uint4)) __builtin_trap();
+  uint4 value;
+  memcpy(&value, at, sizeof value);
+  return value;
+}
+
+// Blocks run one at a time, so one that waits for another would wait for ever.
+inline void __nanosleep(unsigned) { __builtin_trap(); }
+inline void __threadfence() {}
 inline void __syncthreads() { emulator::wait(emulator::block); }
 inline void __syncwarp(unsigned mask = 0xffffffffu) { emulator::exchange(mask, 0); }
 

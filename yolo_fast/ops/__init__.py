@@ -1,9 +1,19 @@
 """The verbs that work on every head. Importing this registers ``torch.ops.yolo_fast``."""
 
+from yolo_fast.ops.detect import detect
 from yolo_fast.ops.encode import encode_targets
 from yolo_fast.ops.loss import yolo_loss
 from yolo_fast.ops.multiclass_nms import multiclass_nms
 from yolo_fast.ops.nms import batched_nms, nms
 from yolo_fast.reference import decode, pack_targets
 
-__all__ = ["batched_nms", "decode", "encode_targets", "multiclass_nms", "nms", "pack_targets", "yolo_loss"]
+__all__ = [
+    "batched_nms",
+    "decode",
+    "detect",
+    "encode_targets",
+    "multiclass_nms",
+    "nms",
+    "pack_targets",
+    "yolo_loss",
+]

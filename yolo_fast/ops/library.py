@@ -48,3 +48,10 @@ def check_tensors(
             raise TypeError(f"{name} must be {' or '.join(map(str, types))}, got {tensor.dtype}")
         if tensor.device != device:
             raise ValueError(f"{name} must be on {device}, like the other tensors, got {tensor.device}")
+
+
+def define_without_gradient(schema: str, implementation: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """``define`` for an op whose results never require a gradient."""
+    op = define(schema, implementation, fake)
+    LIBRARY.impl(schema.partition("(")[0], torch.library.fallthrough_kernel, "Autograd")
+    return op

@@ -1,17 +1,95 @@
 """``nms`` and ``batched_nms``: greedy NMS on one list of boxes."""
 
+import torch
 from torch import Tensor
 
-from yolo_fast import reference
+from yolo_fast import backends, reference
+from yolo_fast.detections import check_list
+from yolo_fast.ops.library import check_tensors, define_without_gradient, is_plain
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, *, backend: str | None = None) -> Tensor:
-    """The int64 indices of the boxes that greedy NMS keeps, best first."""
-    return reference.nms(boxes, scores, iou_threshold)
+    """The int64 indices of the boxes that greedy NMS keeps, best first, as ``torchvision.ops.nms`` gives.
+
+    ``boxes [n, 4]`` are xyxy and ``scores`` is ``[n]``. Boxes are taken by descending score, ties by the
+    lower index and NaN last. A box falls if a kept one has an IoU with it strictly above ``iou_threshold``.
+    On a GPU the call waits for the length of its result.
+    """
+    check_list(boxes, scores, None, iou_threshold)
+    device = boxes.device
+    if backends.runs_reference(backend, device, is_double(boxes, scores)):
+        return reference.nms(boxes, scores, iou_threshold)
+    if is_plain((boxes, scores)):
+        return _keep(boxes, scores, None, iou_threshold, backend, device)
+    return _nms_op(boxes, scores, iou_threshold, backend)
 
 
 def batched_nms(
     boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float, *, backend: str | None = None
 ) -> Tensor:
-    """``nms`` in which only boxes with the same number in ``idxs [n]`` suppress each other."""
-    return reference.batched_nms(boxes, scores, idxs, iou_threshold)
+    """``nms`` in which only boxes with the same number in ``idxs [n]`` suppress each other.
+
+    The numbers are compared as they are, so any values will do and no coordinate is shifted or rounded.
+    """
+    check_list(boxes, scores, idxs, iou_threshold)
+    device = boxes.device
+    if backends.runs_reference(backend, device, is_double(boxes, scores)):
+        return reference.batched_nms(boxes, scores, idxs, iou_threshold)
+    if is_plain((boxes, scores, idxs)):
+        return _keep(boxes, scores, _as_integers(idxs), iou_threshold, backend, device)
+    return _batched_nms_op(boxes, scores, idxs, iou_threshold, backend)
+
+
+def is_double(boxes: Tensor, scores: Tensor) -> bool:
+    return boxes.dtype is torch.float64 or scores.dtype is torch.float64
+
+
+def _as_integers(idxs: Tensor) -> Tensor:
+    if idxs.dtype is torch.int64 or idxs.dtype is torch.int32:
+        return idxs
+    if not idxs.is_floating_point():
+        return idxs.long()
+    # Equal numbers have equal bits once -0 is 0. A NaN equals nothing, so each gets bits of its own.
+    own_nan = -1 - torch.arange(len(idxs), device=idxs.device)
+    return own_nan.where(idxs.isnan(), (idxs.detach().double() + 0.0).view(torch.int64))
+
+
+def _keep(
+    boxes: Tensor,
+    scores: Tensor,
+    groups: Tensor | None,
+    iou_threshold: float,
+    backend: str | None,
+    device: torch.device,
+) -> Tensor:
+    keep = torch.empty(scores.shape[0], dtype=torch.int64, device=device)
+    return keep.resize_(
+        backends.kernels(backend, device).run("nms", boxes, scores, groups, iou_threshold, keep)
+    )
+
+
+def _batched_nms(
+    boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: float, backend: str | None = None
+) -> Tensor:
+    check_list(boxes, scores, idxs, iou_threshold)
+    check_tensors("boxes and scores", (boxes, scores), boxes.device)
+    groups = None if idxs is None else _as_integers(idxs)
+    return _keep(boxes, scores, groups, iou_threshold, backend, boxes.device)
+
+
+def _nms(boxes: Tensor, scores: Tensor, iou_threshold: float, backend: str | None = None) -> Tensor:
+    return _batched_nms(boxes, scores, None, iou_threshold, backend)
+
+
+def _fake(boxes: Tensor, *_: object) -> Tensor:
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+
+_nms_op = define_without_gradient(
+    "nms(Tensor boxes, Tensor scores, float iou_threshold, str? backend=None) -> Tensor", _nms, _fake
+)
+_batched_nms_op = define_without_gradient(
+    "batched_nms(Tensor boxes, Tensor scores, Tensor idxs, float iou_threshold, str? backend=None) -> Tensor",
+    _batched_nms,
+    _fake,
+)

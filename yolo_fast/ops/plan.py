@@ -43,11 +43,16 @@ class Plan:
 # copies from the same address at every replay.
 @functools.cache
 def _tree_table(parents: Sequence[int], pinned: bool) -> Tensor:
-    """``[C, 3]``: each class's parent, and where its group begins and ends."""
-    nodes: list[tuple[int, int, int]] = []
-    for parent, run in itertools.groupby(parents):
-        size = len(list(run))
-        nodes += [(parent, len(nodes), len(nodes) + size)] * size
+    """``[C, 5]``: a ``Node`` of csrc/heads/head.h for each class."""
+    nodes: list[tuple[int, ...]] = []
+    first_group: dict[int, int] = {}
+    end = len(parents)
+    for parent, run in itertools.groupby(reversed(parents)):
+        begin, later = end - len(list(run)), first_group.get(parent, -1)
+        first_group[parent] = begin
+        nodes += [(parent, begin, end, node, later) for node in reversed(range(begin, end))]
+        end = begin
+    nodes = [(*group, first_group.get(node, -1), later) for *group, node, later in reversed(nodes)]
     return torch.tensor(nodes, dtype=torch.int32, device="cpu", pin_memory=pinned)
 
 

@@ -1,9 +1,19 @@
 """Every op in plain PyTorch: the oracle that the kernels are checked against."""
 
 from yolo_fast.reference.decode import decode
+from yolo_fast.reference.detect import detect
 from yolo_fast.reference.encode import encode_targets
 from yolo_fast.reference.loss import yolo_loss
 from yolo_fast.reference.nms import batched_nms, multiclass_nms, nms
 from yolo_fast.reference.pack import pack_targets
 
-__all__ = ["batched_nms", "decode", "encode_targets", "multiclass_nms", "nms", "pack_targets", "yolo_loss"]
+__all__ = [
+    "batched_nms",
+    "decode",
+    "detect",
+    "encode_targets",
+    "multiclass_nms",
+    "nms",
+    "pack_targets",
+    "yolo_loss",
+]

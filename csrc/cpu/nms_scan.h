@@ -1,0 +1,163 @@
+// Walks a source's gate in the order of its memory, and rates the boxes that get through.
+#pragma once
+
+#include "nms/source.h"
+#include "nms_shortlist.h"
+#include "nms_sieve.h"
+
+namespace yf::nms {
+
+template <class Source>
+class Scan {
+ public:
+  Scan(const Source& source, int64_t image, bool multi_label, Shortlist& list)
+      : source_(source), image_(image), multi_label_(multi_label), list_(list) {}
+
+  void run(int32_t begin, int32_t end) {
+    for (first_ = begin; first_ < end; first_ += gate_.count) {
+      gate_ = source_.gate(image_, first_);
+      gate_.count = min(gate_.count, end - first_);
+      const bool one = gate_.channels == 1;
+      const bool direct = source_.gate_is_classes() && (multi_label_ || one);
+      if (gate_.channels == 0) {
+        for (int32_t box = 0; box < gate_.count; ++box) rate(box);
+      } else if (gate_.box_stride == gate_.channels && (one || gate_.channel_stride == 1)) {
+        direct ? offer_run(gate_.offset, gate_.count * gate_.channels, id(0), 1) : rate_rows();
+      } else if (gate_.box_stride == 1 && direct) {
+        for (int32_t k = 0; k < gate_.channels; ++k) {
+          offer_run(gate_.offset + k * gate_.channel_stride, gate_.count, id(0) + k, gate_.channels);
+        }
+      } else if (gate_.box_stride == 1) {
+        rate_columns();
+      } else if (gate_.channel_stride == 1 && gate_.channels >= kLanes) {
+        rate_spaced_rows();
+      } else {
+        rate_strided(0);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kBlock = Sieve::kBlock;
+
+  int32_t id(int32_t box) const { return (first_ + box) * source_.classes(); }
+
+  YF_INLINE float gate_bar(int32_t id) {
+    if (list_.bar(id) != bar_) gate_bar_ = source_.gate_bar(bar_ = list_.bar(id));
+    return gate_bar_;
+  }
+
+  __attribute__((noinline)) void rate(int32_t box) {
+    source_.rate(image_, first_ + box, multi_label_, list_);
+  }
+
+  // Calls hit(start, bits) for blocks of a contiguous run, with a bit for each value above the gate's bar.
+  // id_at(i) is no later than the id of any candidate from the i-th value on.
+  template <class Id, class Hit>
+  YF_INLINE void sift(int64_t offset, int64_t length, Id id_at, Hit hit) {
+    const Data data = gate_.data;
+    for (int64_t start = 0; start < length; start += 64 * kBlock) {
+      const float bar = gate_bar(id_at(start));
+      const int whole = min((length - start) / kBlock, int64_t{64});
+      uint64_t blocks = Sieve(data.type, bar).flag_blocks(data, offset + start, whole);
+      if (whole < 64) blocks |= uint64_t{1} << whole;
+      for (; blocks; blocks &= blocks - 1) {
+        const int64_t block = start + __builtin_ctzll(blocks) * kBlock;
+        uint64_t bits = 0;
+        if (block + kBlock <= length) {
+          for (int i = 0; i < kBlock; i += kLanes) {
+            bits |= uint64_t{lane_bits(load(data, offset + block + i, 1, first_lanes(kLanes)) > bar)} << i;
+          }
+        } else {
+          for (int i = 0; block + i < length; i += kLanes) {
+            const Mask inside = first_lanes(length - block - i);
+            bits |= uint64_t{lane_bits(inside & (load(data, offset + block + i, 1, inside) > bar))} << i;
+          }
+        }
+        hit(block, bits);
+      }
+    }
+  }
+
+  // Each value of the run is a candidate of its own.
+  __attribute__((noinline)) void offer_run(int64_t offset, int32_t length, int32_t first_id, int32_t step) {
+    const auto id_at = [=](int64_t i) { return static_cast<int32_t>(first_id + i * step); };
+    sift(offset, length, id_at, [&](int64_t block, uint64_t bits) {
+      while (bits) {
+        const int lane = __builtin_ctzll(bits) & -kLanes;
+        const int64_t at = block + lane;
+        const Mask inside = first_lanes(length - at);
+        const Floats scores = source_.score_of_gate(load(gate_.data, offset + at, 1, inside));
+        list_.offer(scores, inside & (scores > list_.bar(id_at(at))), id_at(at), step);
+        bits &= ~(uint64_t{kAllLanes} << lane);
+      }
+    });
+  }
+
+  // The boxes' gates lie end to end.
+  void rate_rows() {
+    const uint32_t width = gate_.channels;
+    int64_t done = 0;
+    const auto id_at = [&](uint32_t i) { return id(i / width); };
+    sift(gate_.offset, gate_.count * width, id_at, [&](int64_t block, uint64_t bits) {
+      while (done - block < kBlock && (bits &= ~uint64_t{0} << max(done - block, 0))) {
+        const int32_t box = static_cast<uint32_t>(block + __builtin_ctzll(bits)) / width;
+        rate(box);
+        done = int64_t{box + 1} * width;
+      }
+    });
+  }
+
+  // Each channel is a contiguous run over the boxes.
+  void rate_columns() {
+    int32_t start = 0;
+    while (const int blocks = min(gate_.count - start, Sieve::kTile) / kBlock) {
+      uint64_t flags[Sieve::kTile / kBlock];
+      Sieve(gate_.data.type, gate_bar(id(start)))
+          .flag_columns(gate_.data, gate_.offset + start, gate_.channel_stride, gate_.channels, blocks,
+                        flags);
+      for (int k = 0; k < blocks; ++k, start += kBlock) {
+        for (uint64_t bits = flags[k]; bits; bits &= bits - 1) rate(start + __builtin_ctzll(bits));
+      }
+    }
+    rate_strided(start);
+  }
+
+  // Each box's gate is contiguous, with something else between one and the next.
+  void rate_spaced_rows() {
+    const Gate gate = gate_;
+    for (int32_t box = 0; box < gate.count; ++box) {
+      const float bar = gate_bar(id(box));
+      const auto above = [&](int64_t k) {
+        return load(gate.data, gate.offset + box * gate.box_stride + k, 1, first_lanes(kLanes)) > bar;
+      };
+      Mask open = above(gate.channels - kLanes);
+      for (int64_t k = 0; k < gate.channels - kLanes; k += kLanes) open |= above(k);
+      if (any(open)) rate(box);
+    }
+  }
+
+  __attribute__((noinline)) void rate_strided(int64_t start) {
+    const Gate gate = gate_;
+    for (; start < gate.count; start += kLanes) {
+      const Mask inside = first_lanes(gate.count - start);
+      const float bar = gate_bar(id(start));
+      Mask open{};
+      for (int32_t k = 0; k < gate.channels; ++k) {
+        const int64_t offset = gate.offset + start * gate.box_stride + k * gate.channel_stride;
+        open |= load(gate.data, offset, gate.box_stride, inside) > bar;
+      }
+      for (int lane : SetLanes(open & inside)) rate(start + lane);
+    }
+  }
+
+  const Source& source_;
+  int64_t image_;
+  bool multi_label_;
+  Shortlist& list_;
+  Gate gate_{};
+  int32_t first_ = 0;
+  float bar_ = kNaN, gate_bar_ = kNaN;
+};
+
+}  // namespace yf::nms

@@ -1,0 +1,86 @@
+// The decisions of greedy NMS: who goes first, and who suppresses whom.
+#pragma once
+
+#include "nms/api.h"
+#include "team.h"
+
+namespace yf::nms {
+
+template <class F>
+struct Corners {
+  F x1, y1, x2, y2;
+};
+
+using Box = Corners<float>;
+
+template <class F>
+YF_INLINE F area(const Corners<F>& box) {
+  return (box.x2 - box.x1) * (box.y2 - box.y1);
+}
+
+template <class F>
+YF_INLINE F intersection(const Corners<F>& a, const Corners<F>& b) {
+  return max(F{}, min(a.x2, b.x2) - max(a.x1, b.x1)) * max(F{}, min(a.y2, b.y2) - max(a.y1, b.y1));
+}
+
+// Rounded step by step as in torchvision's CPU kernel. A NaN coordinate makes an area NaN, and this false.
+template <class F>
+YF_INLINE auto suppresses(const Corners<F>& a, const Corners<F>& b, float threshold) {
+  const F shared = intersection(a, b);
+  return shared / (area(a) + area(b) - shared) > threshold;
+}
+
+// Any other box has an IoU of 0 or NaN with everything, and no IoU is above 1.
+YF_INLINE bool can_clash(const Box& box, float threshold) {
+  return (box.x2 > box.x1) & (area(box) > 0.0f) & (area(box) < kInfinity) & (threshold < 1.0f);
+}
+
+YF_INLINE Box read_box(Data data, int64_t offset, int64_t stride) {
+  return {get(data, offset), get(data, offset + stride), get(data, offset + 2 * stride),
+          get(data, offset + 3 * stride)};
+}
+
+YF_INLINE int64_t read_group(const Tensor& groups, int64_t index) {
+  const int64_t offset = index * groups.stride[0];
+  return groups.data.type == DType::kInt64 ? static_cast<const int64_t*>(groups.data.address)[offset]
+                                           : static_cast<const int32_t*>(groups.data.address)[offset];
+}
+
+// A candidate. Ascending keys are descending scores, NaN last, and then ascending ids. In a list the id is
+// the box's index, and in an image it is index * classes + label.
+using Key = int64_t;
+constexpr Key kLowestKey = INT64_MIN, kHighestKey = INT64_MAX;  // no candidate has either
+
+// Integers in the reverse order of the floats with these bits.
+YF_INLINE int32_t descending(int32_t bits) { return bits < 0 ? bits & INT32_MAX : ~bits; }
+
+YF_INLINE Key make_key(float score, int32_t id) {
+  const int32_t rank = is_nan(score) ? INT32_MAX : descending(to_bits(score + 0.0f));  // -0 ties with 0
+  return Key{rank} * (Key{1} << 32) + id;
+}
+
+YF_INLINE int32_t id_of(Key key) { return static_cast<int32_t>(key & INT32_MAX); }
+
+YF_INLINE float score_of(Key key) {
+  const auto rank = static_cast<int32_t>(key >> 32);
+  return from_bits(rank < 0 ? ~rank : rank | INT32_MIN);
+}
+
+YF_INLINE bool is_allowed(const Options& options, uint32_t id, uint32_t classes) {
+  return !options.allowed || (options.allowed[id % classes / 64] >> (id % classes % 64) & 1);
+}
+
+YF_INLINE void write_detection(const Detections& found, int64_t image, int32_t place, const Box& box,
+                               float score, int32_t label, int32_t index) {
+  const int64_t at = image * found.limit + place;
+  reinterpret_cast<Box*>(found.boxes)[at] = box;
+  found.scores[at] = score;
+  found.labels[at] = label;
+  found.indices[at] = index;
+}
+
+YF_INLINE void write_padding(const Detections& found, int64_t image, int32_t place) {
+  write_detection(found, image, place, Box{}, 0.0f, -1, -1);
+}
+
+}  // namespace yf::nms
