@@ -1,0 +1,273 @@
+"""``multiclass_nms``: all programs filter, and then one an image suppresses among its best candidates."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from yolo_fast.kernels.nms_tile import (
+    HIGHEST_KEY,
+    LAUNCH,
+    TILE,
+    load_box,
+    make_key,
+    number_of,
+    round_iou_threshold,
+    settle,
+    spared,
+    suppresses,
+    threats,
+)
+
+_SHORTLIST = tl.constexpr(1024)  # the most candidates that are sorted at once
+_COUNTER_SPACING = tl.constexpr(32)  # atomics on one cache line would queue behind each other
+_FILTER_ELEMENTS = 2048
+
+
+def multiclass_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    settings: tuple[float, float, bool, bool, Tensor | None],
+    found: Sequence[Tensor],
+) -> None:
+    """Fill ``found``, the fields of a ``Detections``."""
+    score_threshold, iou_threshold, multi_label, class_agnostic, allowed = settings
+    (batch, count, classes), limit = scores.shape, found[1].shape[1]
+    if batch == 0:
+        return
+    capacity = count * (classes if multi_label else 1)
+    keys = scores.new_empty((batch, 2 * _SHORTLIST.value + capacity), dtype=torch.int64)
+    counters = scores.new_zeros(batch * _COUNTER_SPACING.value, dtype=torch.int32)
+    width = min(32, triton.next_power_of_2(classes))
+    height = min(512, _FILTER_ELEMENTS // width)
+    if count > 0:
+        _filter[(batch * triton.cdiv(count, height),)](
+            (scores, *scores.stride()),
+            count,
+            classes,
+            torch.tensor(float(score_threshold), dtype=torch.float64, device="cpu").float().item(),
+            allowed,
+            keys[:, 2 * _SHORTLIST.value :],
+            keys.stride(0),
+            counters,
+            MULTI_LABEL=bool(multi_label),
+            HEIGHT=height,
+            WIDTH=width,
+            **LAUNCH,
+        )
+    _suppress_image[(batch,)](
+        (boxes, *boxes.stride()),
+        (scores, *scores.stride()),
+        classes,
+        keys,
+        keys.stride(0),
+        counters,
+        round_iou_threshold(iou_threshold),
+        0 if class_agnostic else -1,
+        limit,
+        tuple(found),
+        **LAUNCH,
+    )
+
+
+@triton.jit
+def _append(
+    passing: tl.tensor,
+    score: tl.tensor,
+    box: tl.tensor,
+    label: tl.tensor,
+    classes: tl.tensor,
+    sink: Any,
+    allowed_ptr: Any,
+) -> None:
+    """Add the passing candidates of a ``[boxes, classes]`` tile to the image's keys, in no fixed order."""
+    if allowed_ptr is not None:
+        label = tl.broadcast_to(label, passing.shape)
+        passing &= ((tl.load(allowed_ptr + label // 64, passing, other=0) >> (label % 64)) & 1) != 0
+    per_box = tl.sum(passing.to(tl.int32), 1)
+    total = tl.sum(per_box)
+    if total > 0:
+        start = tl.atomic_add(sink[1], total, sem="relaxed") + tl.cumsum(per_box, 0) - per_box
+        place = start[:, None] + tl.cumsum(passing.to(tl.int32), 1) - 1
+        tl.store(sink[0] + place, make_key(score, box * classes + label), passing)
+
+
+@triton.jit
+def _filter(
+    scores: Any,
+    count: tl.tensor,
+    classes: tl.tensor,
+    threshold: tl.tensor,
+    allowed_ptr: Any,
+    keys_ptr: tl.tensor,
+    keys_stride: tl.tensor,
+    counters_ptr: tl.tensor,
+    MULTI_LABEL: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    per_image = (count - 1) // HEIGHT + 1
+    image = program // per_image
+    box = (program % per_image * HEIGHT + tl.arange(0, HEIGHT))[:, None]
+    rows_ptr = scores[0] + image * scores[1] + box * scores[2]
+    sink = (keys_ptr + image * keys_stride, counters_ptr + image * _COUNTER_SPACING)
+
+    best = tl.full([HEIGHT, WIDTH], -float("inf"), tl.float32)
+    best_label = tl.zeros([HEIGHT, WIDTH], tl.int32)
+    step = program * 0
+    while step * WIDTH < classes:
+        label = (step * WIDTH + tl.arange(0, WIDTH))[None, :]
+        inside = (box < count) & (label < classes)
+        score = tl.load(rows_ptr + label * scores[3], inside, other=0).to(tl.float32)
+        if MULTI_LABEL:
+            _append(inside & (score > threshold), score, box, label, classes, sink, allowed_ptr)
+        else:
+            better = inside & (score > best)
+            best = tl.where(better, score, best)
+            best_label = tl.where(better, label.to(tl.int32), best_label)
+        step += 1
+    if not MULTI_LABEL:
+        top = tl.max(best, 1)[:, None]
+        first = tl.min(tl.where(best == top, best_label, 0x7FFFFFFF), 1)[:, None]
+        _append(top > threshold, top, box, first, classes, sink, allowed_ptr)
+
+
+@triton.jit
+def _load_waiting(keys_ptr: tl.tensor, first: tl.tensor, count: tl.tensor, done: tl.tensor) -> tl.tensor:
+    """A block of an image's keys, with ``HIGHEST_KEY`` past the end and for those up to ``done``."""
+    at = first + tl.arange(0, _SHORTLIST)
+    keys = tl.load(keys_ptr + at, at < count, other=HIGHEST_KEY)
+    return tl.where(keys > done, keys, HIGHEST_KEY)
+
+
+@triton.jit
+def _find_cut(keys_ptr: tl.tensor, count: tl.tensor, done: tl.tensor) -> tl.tensor:
+    """A key up to which the waiting ones, which overfill a shortlist, fill half of it or more."""
+    low, high, first = count * 0 + HIGHEST_KEY, done, count * 0
+    while first < count:
+        keys = _load_waiting(keys_ptr, first, count, done)
+        low = tl.minimum(low, tl.min(keys))
+        high = tl.maximum(high, tl.max(tl.where(keys < HIGHEST_KEY, keys, done)))
+        first += _SHORTLIST
+
+    taken = tl.full([], 0, tl.int32)
+    while taken < _SHORTLIST // 2:
+        step = (high >> 3) - (low >> 3) + 1
+        pivots = low + step * tl.arange(0, 8)
+        tally = tl.zeros([8, _SHORTLIST], tl.int32)
+        first = count * 0
+        while first < count:
+            tally += (_load_waiting(keys_ptr, first, count, done)[None, :] <= pivots[:, None]).to(tl.int32)
+            first += _SHORTLIST
+        counts = tl.sum(tally, 1)
+        taken = tl.max(tl.where(counts <= _SHORTLIST, counts, 0))
+        low = tl.max(tl.where(counts <= _SHORTLIST, pivots, low))
+        high = tl.minimum(high, low + step)
+    return low
+
+
+@triton.jit
+def _shortlist(
+    keys_ptr: tl.tensor,
+    count: tl.tensor,
+    done: tl.tensor,
+    cut: tl.tensor,
+    picked_ptr: tl.tensor,
+    sorted_ptr: tl.tensor,
+) -> tl.tensor:
+    """Sort the keys after ``done`` and up to ``cut``, by counting the smaller ones. Gives their number."""
+    size, first = count * 0, count * 0
+    while first < count:
+        keys = _load_waiting(keys_ptr, first, count, done)
+        wanted = keys <= cut
+        tl.store(picked_ptr + size + tl.cumsum(wanted.to(tl.int32), 0) - 1, keys, wanted)
+        size += tl.sum(wanted.to(tl.int32))
+        first += _SHORTLIST
+    tl.debug_barrier()
+
+    own = _load_waiting(picked_ptr, 0, size, done)
+    rank = tl.zeros([_SHORTLIST], tl.int32)
+    first = count * 0
+    while first < size:
+        at = first + tl.arange(0, 16)
+        others = tl.load(picked_ptr + at, at < size, other=HIGHEST_KEY)
+        rank += tl.sum((others[:, None] < own[None, :]).to(tl.int32), 0)
+        first += 16
+    tl.store(sorted_ptr + rank, own, own < HIGHEST_KEY)
+    tl.debug_barrier()
+    return size
+
+
+@triton.jit
+def _store_detections(
+    found: Any, at: tl.tensor, mask: tl.tensor, box: Any, score: tl.tensor, label: tl.tensor, index: tl.tensor
+) -> None:
+    for corner in tl.static_range(4):
+        tl.store(found[0] + 4 * at + corner, box[corner], mask)
+    tl.store(found[1] + at, score, mask)
+    tl.store(found[2] + at, label, mask)
+    tl.store(found[3] + at, index, mask)
+
+
+@triton.jit(do_not_specialize=["classes", "keys_stride", "group_mask", "limit"])
+def _suppress_image(
+    boxes: Any,
+    scores: Any,
+    classes: tl.tensor,
+    scratch_ptr: tl.tensor,
+    keys_stride: tl.tensor,
+    counters_ptr: tl.tensor,
+    threshold: tl.tensor,
+    group_mask: tl.tensor,  # a label's group is label & group_mask
+    limit: tl.tensor,
+    found: Any,
+) -> None:
+    image = tl.program_id(0).to(tl.int64)
+    picked_ptr = scratch_ptr + image * keys_stride
+    sorted_ptr, keys_ptr = picked_ptr + _SHORTLIST, picked_ptr + 2 * _SHORTLIST
+    count = tl.load(counters_ptr + image * _COUNTER_SPACING).to(tl.int64)
+    lane, start = tl.arange(0, TILE), image * limit
+
+    waiting, done, kept = count, count * 0 - HIGHEST_KEY, count * 0
+    while (waiting > 0) & (kept < limit):
+        cut = count * 0 + (HIGHEST_KEY - 1)
+        if waiting > _SHORTLIST:
+            cut = _find_cut(keys_ptr, count, done)
+        size = _shortlist(keys_ptr, count, done, cut, picked_ptr, sorted_ptr)
+        waiting -= size
+        done = cut
+
+        first = count * 0
+        while (first < size) & (kept < limit):
+            alive = first + lane < size
+            number = number_of(tl.load(sorted_ptr + first + lane, alive, other=0))
+            index, label = (number // classes).to(tl.int64), number % classes
+            box = load_box(boxes[0] + image * boxes[1] + index * boxes[2], boxes[3], alive)
+            earlier = count * 0
+            while earlier < kept:
+                at, known = start + earlier + lane, earlier + lane < kept
+                kept_box = load_box(found[0] + 4 * at, 1, known)
+                kept_group = tl.load(found[2] + at, known, other=0).to(tl.int32) & group_mask
+                alive &= spared(suppresses(kept_box, kept_group, box, label & group_mask, threshold))
+                earlier += TILE
+
+            stands, place, standing = settle(threats(box, label & group_mask, threshold), alive)
+            stands &= kept + place < limit
+            score_ptr = scores[0] + image * scores[1] + index * scores[2] + label.to(tl.int64) * scores[3]
+            score = tl.load(score_ptr, stands, other=0).to(tl.float32)
+            _store_detections(found, start + kept + place, stands, box, score, label, index)
+            kept = tl.minimum(kept + standing, limit)
+            first += TILE
+            tl.debug_barrier()  # the next tile reads these detections
+
+    tl.store(found[4] + image, kept)
+    zero, none = tl.zeros([TILE], tl.float32), tl.full([TILE], -1, tl.int64)
+    while kept < limit:
+        _store_detections(
+            found, start + kept + lane, kept + lane < limit, (zero, zero, zero, zero), zero, none, none
+        )
+        kept += TILE
