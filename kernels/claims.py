@@ -58,9 +58,7 @@ def allocate(geometry: Geometry, objects: int, device: torch.device) -> Claims:
     """Empty lists, with room for this many objects."""
     batch, slots = geometry.batch, geometry.batch * geometry.boxes
     if max(objects, slots) > _MAX_COUNT:
-        raise ValueError(
-            f"the Triton kernels take {_MAX_COUNT} rows and as many predicted boxes, got {objects} and {slots}"
-        )
+        raise ValueError(f"Triton takes {_MAX_COUNT} rows and predicted boxes, got {objects} and {slots}")
     # Triton compiles a kernel anew for each alignment of its pointers, so all parts stay on 16 bytes.
     sizes = [-(-size // 4) * 4 for size in (2, slots, batch, batch * CHAINS.value)]
     lists = torch.zeros(sum(sizes), dtype=torch.int32, device=device).split(sizes)

@@ -43,7 +43,9 @@ HEADS = {
         lambda_class=0.2, balance=(2, 0.3), iou_ratio=0.6, label_smoothing=0.1, obj_pos_weight=1.7,
         class_pos_weight=0.6,
     ),
-    "v5-focal": YOLOv5(3, ANCHORS, ((1, 3, 4),), (16,), focal_gamma=1.5, label_smoothing=0.1, obj_pos_weight=2),
+    "v5-focal": YOLOv5(
+        3, ANCHORS, ((1, 3, 4),), (16,), focal_gamma=1.5, label_smoothing=0.1, obj_pos_weight=2
+    ),
     "v5-focal-root": YOLOv5(3, ANCHORS, ((1, 3, 4),), (16,), focal_gamma=0.5, focal_alpha=0.6),
     "v8-bins": YOLOv8(19, (16, 32), top_k=3),
     "v8-weights": YOLOv8(

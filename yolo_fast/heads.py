@@ -313,5 +313,5 @@ def from_spec(spec: str) -> Head:
     try:
         kind, fields = ast.literal_eval(spec)
         return _HEADS[kind](**dict(fields))
-    except (SyntaxError, KeyError, TypeError) as error:
-        raise ValueError(f"expected a head's .spec, got {spec!r:.200}") from error
+    except (SyntaxError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"expected a head's .spec, got {spec!r:.200}: {error}") from error

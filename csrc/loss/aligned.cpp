@@ -171,7 +171,7 @@ Objects assign_aligned(Device& device, const Head& head, const Views& pred, cons
                        Assignment assignment) {
   const int64_t points = int64_t{head.batch} * head.boxes;
   const auto memory = zeroed(device, int{kStatusSize}, rows.size[0], Census::size(head));
-  device.fill(assignment.owners, 0, points * sizeof(int32_t));
+  device.fill(assignment.owners, 0, 2 * points * sizeof(int32_t));  // and the weights, which follow them
   const Census census{memory[2], head.batch};
   const Objects objects = read_objects(
       device, head, rows, memory[0], 10,
