@@ -12,13 +12,16 @@ YF_INLINE F filled(float value) {
   return value - F{};
 }
 
-// c0 + x (c1 + x (c2 + ...))
+// c0 + c1 x + c2 x^2 + ..., by Horner's rule on pairs of terms, which halves the chain of dependent steps.
 template <class F, class... Rest>
-YF_INLINE F polynomial(F x, float c0, Rest... rest) {
+YF_INLINE F polynomial(F x, float c0, float c1, Rest... rest) {
+  const F pair = multiply_add(filled<F>(c1), x, filled<F>(c0));
   if constexpr (sizeof...(rest) == 0) {
-    return filled<F>(c0);
+    return pair;
+  } else if constexpr (sizeof...(rest) == 1) {
+    return multiply_add(filled<F>(rest...), x * x, pair);
   } else {
-    return multiply_add(polynomial(x, rest...), x, filled<F>(c0));
+    return multiply_add(polynomial(x, rest...), x * x, pair);
   }
 }
 
@@ -80,6 +83,18 @@ YF_INLINE F sigmoid(F z) {
 template <class F>
 YF_INLINE F softplus(F z) {
   return max(z, 0.0f) + log1p_near_zero(exp(-abs(z)));
+}
+
+// The sum of four softplus, with one logarithm: (1 + a)(1 + b) is 1 + (a + b + ab), which keeps small values.
+YF_INLINE Floats sum_of_softplus(const Wide& z) {
+  const auto join = [](Floats a, Floats b) { return multiply_add(a, b, a + b); };
+  const auto small = [&](int i) { return exp(-abs(z.part[i])); };
+  const auto large = [&](int i) { return max(z.part[i], 0.0f); };
+  const Floats excess = join(join(small(0), small(1)), join(small(2), small(3)));
+  const Ints halvings = (to_bits(1.0f + excess) >> 23) - 127;
+  const Floats scale = from_bits((127 - (halvings & 7)) << 23);  // the mask keeps a NaN's exponent in range
+  const Floats rest = log1p_near_zero(multiply_add(excess, scale, scale - 1.0f));
+  return (large(0) + large(1)) + (large(2) + large(3)) + (rest + to_float(halvings) * (kLn2High + kLn2Low));
 }
 
 // atan(y / x)

@@ -26,7 +26,7 @@ void Device::fill(void* address, int byte, size_t bytes) {
 
 void Device::run(int64_t count, int64_t cost, void (*range)(const void*, int64_t, int64_t),
                  const void* task) {
-  constexpr int64_t kWorthAThread = 15000;  // nanoseconds; waking one can cost as much
+  constexpr int64_t kWorthAThread = 8000;  // nanoseconds; a parallel region costs about a third of that
   const int threads = static_cast<int>(std::min<int64_t>({threads_, count, count * cost / kWorthAThread}));
   if (threads <= 1) return range(task, 0, count);
 

@@ -25,6 +25,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 using Mask = Ints;  // what a comparison gives: -1 or 0
 
 constexpr uint32_t kAllLanes = (1u << kLanes) - 1;
+constexpr bool kPrefetches = true;
 
 YF_INLINE Floats splat(float x) { return x - Floats{}; }
 YF_INLINE Ints splat(int32_t x) { return x - Ints{}; }
@@ -130,14 +131,17 @@ YF_INLINE void store(float* to, Mask mask, Floats x) {
 #if defined(__AVX512F__)
   _mm512_mask_storeu_ps(to, lane_bits(mask), x);
 #else
-  uint32_t bits = lane_bits(mask);
-  if (bits == kAllLanes) {
+  if (lane_bits(mask) == kAllLanes) {  // AMD's masked store is many times slower
     memcpy(to, &x, sizeof x);
     return;
   }
-  for (; bits; bits &= bits - 1) {
-    memcpy(to + lowest_bit(bits), reinterpret_cast<const float*>(&x) + lowest_bit(bits), sizeof(float));
+#ifdef __AVX2__
+  _mm256_maskstore_ps(to, (__m256i)mask, x);
+#else
+  for (int i = 0; i < kLanes; ++i) {
+    if (mask[i]) memcpy(to + i, reinterpret_cast<const float*>(&x) + i, sizeof(float));
   }
+#endif
 #endif
 }
 
@@ -194,8 +198,13 @@ YF_INLINE void store(Data data, int64_t offset, int64_t stride, Mask mask, Float
   if (__builtin_expect(data.type == DType::kFloat32, 1)) {
     float* to = static_cast<float*>(data.address) + offset;
     if (__builtin_expect(stride == 1, 1)) return store(to, mask, x);
-    for (uint32_t bits = lane_bits(mask); bits; bits &= bits - 1)
+    if (lane_bits(mask) == kAllLanes) {
+      for (int i = 0; i < kLanes; ++i) to[i * stride] = x[i];
+      return;
+    }
+    for (uint32_t bits = lane_bits(mask); bits; bits &= bits - 1) {
       to[lowest_bit(bits) * stride] = x[lowest_bit(bits)];
+    }
     return;
   }
   if (stride == 1) {
@@ -241,6 +250,21 @@ YF_INLINE auto own(V x, int lane) {
   return +x[lane];
 }
 
+// Zeroes consecutive elements. Lanes must sync before they write there again.
+YF_INLINE void clear(Data data, int64_t offset, int64_t count) {
+  memset(static_cast<char*>(data.address) + offset * item_size(data.type), 0, count * item_size(data.type));
+}
+
+// Starts to fetch elements, which need not exist. AMD's prefetchers learn nothing from masked loads, so even
+// consecutive elements need this: it makes a streaming pass several times faster.
+YF_INLINE void prefetch(Data data, int64_t offset, int64_t stride, int64_t count) {
+  const uintptr_t size = item_size(data.type), hop = max(stride * size, uintptr_t{64});
+  uintptr_t at = reinterpret_cast<uintptr_t>(data.address) + offset * size;
+  const uintptr_t last = at + (count - 1) * stride * size;
+  for (; at < last; at += hop) __builtin_prefetch(reinterpret_cast<const void*>(at));
+  __builtin_prefetch(reinterpret_cast<const void*>(last));
+}
+
 // Four values a lane, from consecutive elements in no stated order. A GPU moves them in one instruction.
 struct Wide {
   Floats part[4];
@@ -249,6 +273,7 @@ struct Wide {
 YF_INLINE bool can_be_wide(Data, int64_t) { return true; }
 
 YF_INLINE Wide load_wide(Data data, int64_t offset) {
+  prefetch(data, offset + 1024, 1, 3 * kLanes + 1);
   const auto part = [&](int i) { return load(data, offset + i * kLanes, 1, splat(-1)); };
   return {{part(0), part(1), part(2), part(3)}};
 }

@@ -9,6 +9,7 @@ namespace yf {
 
 constexpr int kLanes = 32;
 constexpr uint32_t kAllLanes = 0xffffffffu;
+constexpr bool kPrefetches = false;  // other warps hide the wait
 
 using Floats = float;
 using Ints = int32_t;
@@ -109,5 +110,13 @@ YF_INLINE void store_wide(Data data, int64_t offset, const Wide& x) {
     four_of_lane<uint16_t>(data, offset) = bits;
   }
 }
+
+YF_INLINE void clear(Data data, int64_t offset, int64_t count) {
+  const int64_t wide = can_be_wide(data, offset) ? count / 4 * 4 : 0;
+  for (int64_t i = 0; i + 4 * lane_index() < wide; i += 4 * kLanes) store_wide(data, offset + i, {});
+  for (int64_t i = wide + lane_index(); i < count; i += kLanes) put(data, offset + i, 0.0f);
+}
+
+YF_INLINE void prefetch(Data, int64_t, int64_t, int64_t) {}
 
 }  // namespace yf

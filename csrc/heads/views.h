@@ -30,6 +30,48 @@ struct Cursor {
               [&](int lane) { put(data, offset + lane * step + own(at, lane) * channel, own(x, lane)); });
   }
 
+  // Starts to fetch all these channels of all these cells.
+  YF_INLINE void prefetch(int32_t cells, int64_t channels) const {
+    if (cells == 1 || (channels > 1 && channel < step)) {
+      for (int32_t i = 0; i < cells; ++i) yf::prefetch(data, offset + i * step, channel, channels);
+    } else {
+      for (int64_t at = 0; at < channels; ++at) yf::prefetch(data, offset + at * channel, step, cells);
+    }
+  }
+
+  // The same for the cells that a walk along this line will reach a few steps on.
+  YF_INLINE void look_ahead(int64_t channels) const { moved(64).prefetch(kLanes, channels); }
+
+  // The same for those cells whose mark is above 0.
+  YF_INLINE void prefetch_marked(const int32_t* marks, int32_t cells, int64_t channels) const {
+    if constexpr (!kPrefetches) return;
+    for (int32_t i = 0; i < cells; i += kLanes) {
+      const Mask marked = yf::load(marks + i, first_lanes(cells - i)) > 0;
+      if (!any(marked)) continue;
+      if (step == 1) {
+        moved(i + lowest_bit(lane_bits(marked))).prefetch(1, min(channels, int64_t{128}));
+      } else {
+        for (const int lane : SetLanes(marked)) moved(i + lane).prefetch(1, min(channels, int64_t{128}));
+      }
+    }
+  }
+
+  // Zeroes all these channels of all these cells.
+  YF_INLINE void clear(int32_t cells, int64_t channels) const {
+    if ((channel == 1 && step == channels) || (step == 1 && channel == cells)) {
+      yf::clear(data, offset, cells * channels);
+    } else if (step == 1) {
+      for (int64_t at = 0; at < channels; ++at) yf::clear(data, offset + at * channel, cells);
+    } else if (channel == 1) {
+      for (int32_t i = 0; i < cells; ++i) yf::clear(data, offset + i * step, channels);
+    } else {
+      for (int64_t at = 0; at < channels; ++at) {
+        for (int32_t i = 0; i < cells; i += kLanes) moved(i).store(at, first_lanes(cells - i), splat(0.0f));
+      }
+    }
+    sync_lanes();
+  }
+
   YF_INLINE Cursor moved(int64_t cells, int64_t channels = 0) const {
     return {data, offset + cells * step + channels * channel, step, channel, anchor};
   }

@@ -55,6 +55,7 @@ struct Aligner {
         const Mask mask = first_lanes(span.count - i);
         Floats value;
         if (field < 4) {
+          bins.moved(i, int64_t{field} * head.reg_max).look_ahead(head.reg_max);
           const Floats distance = v8_distance(head, bins.moved(i), field, mask).mean;
           value = v8_edge(cells_from(level, span.cell + i), field, distance) * level.stride;
         } else {

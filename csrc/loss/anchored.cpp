@@ -50,7 +50,7 @@ struct Wanted {
   Ints chains, winners, verdicts;  // of rows
 };
 
-struct Terms {
+struct AnchoredTerms {
   Head head;
   Views pred, encoded;
   Spans spans;
@@ -65,10 +65,13 @@ struct Terms {
     const Place place = span.place;
     const Port first = tally.port(head, pred, Part::kBox, place);
     const bool v2 = head.kind == Kind::kV2, with_prior = v2 && seen && *seen < head.prior_images;
+    tally.clear(first, span.count, 5 + head.num_classes);
+    if (!head.encoded) first.in.prefetch_marked(slots.chains + span.box, span.count, 5 + head.num_classes);
 
     for (int32_t i = 0; i < span.count; i += kLanes) {
       const Mask mask = first_lanes(span.count - i);
       const Port slot = first.moved(i);
+      Tally::kForward ? slot.in.look_ahead(5) : slot.in.moved(0, 4).look_ahead(1);
       const Cursor stored = encoded.at(head, Part::kBox, place).moved(i);
       const auto cells = [&] { return cells_from(head.levels[place.level], span.cell + i); };
 
@@ -85,6 +88,7 @@ struct Terms {
 
       Wanted wanted{};
       if (head.encoded) {
+        stored.moved(0, 4).look_ahead(1);
         wanted.objectness = stored.load(4, mask);
       } else {
         wanted.chains = load(slots.chains + span.box + i, mask);
@@ -194,6 +198,7 @@ BoxLists list_encoded(Device& device, const Head& head, const Views& encoded, co
         const Span span = spans.at(head, task);
         for (int32_t i = 0; i < span.count; i += kLanes) {
           const Cursor stored = encoded.at(head, Part::kBox, span.place).moved(i);
+          stored.moved(0, 4).look_ahead(1);
           const Mask positive = stored.load(4, first_lanes(span.count - i)) != 0.0f;
           if (!any(positive)) continue;
           const Cells cells = cells_from(head.levels[span.place.level], span.cell + i);
@@ -222,8 +227,10 @@ void anchored_loss(P& pass) {
   pass.status = slots.objects.status;
   const int64_t objects_each = slots.objects.count / max(spans.count(), int64_t{1});
   pass.reserve(spans.count());
-  pass.run(spans.count(), spans.cost(P::kForward ? 6 : 2) + objects_each * (100 + 2 * head.num_classes),
-           Terms{head, pass.pred, encoded, spans, slots, groups, pass.seen, pass.saved});
+  pass.run(
+      spans.count(),
+      spans.cost(P::kForward ? 8 : 2 + head.num_classes / 8) + objects_each * (100 + 2 * head.num_classes),
+      AnchoredTerms{head, pass.pred, encoded, spans, slots, groups, pass.seen, pass.saved});
 }
 
 template void anchored_loss(Forward&);

@@ -27,11 +27,6 @@ void run_head(P& pass) {
 
 size_t bytes_of(const Tensor& dense) { return dense.elements() * item_size(dense.data.type); }
 
-void fill_zeros(Device& device, const Tensor& dense) {
-  device.prepare(dense.data.address, bytes_of(dense));
-  device.fill(dense.data.address, 0, bytes_of(dense));
-}
-
 bool has_bad_row(const int32_t* status) { return status && Device::peek(status + kBadRow); }
 
 }  // namespace
@@ -69,14 +64,7 @@ void loss_backward(const Context& context, const Head& head, const Tensors& pred
                    const MaybeTensor& seen, const MaybeTensor& saved, const MaybeTensor& grad_loss,
                    const MaybeTensor& grad_terms, const Tensors& grads) {
   Device device(context);
-  fill_zeros(device, grads[0]);
-  for (size_t i = 1; i < grads.size(); ++i) {
-    if (head.kind == Kind::kV8) {  // every score has a slope
-      device.prepare(grads[i].data.address, bytes_of(grads[i]));
-    } else {
-      fill_zeros(device, grads[i]);
-    }
-  }
+  for (const Tensor& grad : grads) device.prepare(grad.data.address, bytes_of(grad));
   const Views grad_views = view_prediction(head, grads);
   const Upstream upstream{address<float>(grad_loss), address<float>(grad_terms),
                           grad_terms ? grad_terms->stride[0] : 0};
@@ -89,7 +77,8 @@ void loss_backward(const Context& context, const Head& head, const Tensors& pred
 
 bool encode(const Context& context, const Head& head, const Tensor& rows, const Tensors& encoded) {
   Device device(context);
-  for (const Tensor& tensor : encoded) fill_zeros(device, tensor);
+  for (const Tensor& tensor : encoded) device.prepare(tensor.data.address, bytes_of(tensor));
+  for (const Tensor& tensor : encoded) device.fill(tensor.data.address, 0, bytes_of(tensor));
   const auto write = head.kind == Kind::kV1 ? v1_encode : anchored_encode;
   const int32_t* status = write(device, head, rows, view_encoding(head, encoded));
 

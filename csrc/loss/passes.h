@@ -40,12 +40,13 @@ struct Sums {
   YF_INLINE Port port(const Head& head, const Views& pred, Part part, Place place) const {
     return {pred.at(head, part, place), pred.at(head, part, place)};
   }
+  YF_INLINE void clear(const Port&, int32_t, int64_t) {}
   YF_INLINE void add(Term term, Mask mask, Floats value) { sums[term] += select(mask, value, 0.0f); }
   YF_INLINE void put(Term, const Port&, int64_t, Mask, Floats) {}
   YF_INLINE Floats scaled(Term, Floats slope) const { return slope; }
 };
 
-// Each element may be put once a launch.
+// A task clears its own part of the gradient, which is then in cache, and puts each element at most once.
 struct Slopes {
   static constexpr bool kForward = false;
   const Views& grads;
@@ -54,6 +55,7 @@ struct Slopes {
   YF_INLINE Port port(const Head& head, const Views& pred, Part part, Place place) const {
     return {pred.at(head, part, place), grads.at(head, part, place)};
   }
+  YF_INLINE void clear(const Port& port, int32_t cells, int64_t channels) { port.out.clear(cells, channels); }
   YF_INLINE void add(Term, Mask, Floats) {}
   YF_INLINE void put(Term term, const Port& port, int64_t at, Mask mask, Floats slope) {
     port.out.store(at, mask, scaled(term, slope));
@@ -143,7 +145,7 @@ struct Backward : Pass {
   }
 };
 
-// Each is defined for Forward and Backward. They leave the gradient's zeros to the caller.
+// Each is defined for Forward and Backward.
 template <class P>
 void v1_loss(P& pass);
 template <class P>

@@ -77,6 +77,7 @@ struct Matcher {
   bool near_wins;        // whether every near point is cheaper than every far one
 
   YF_INLINE void list_candidates(const Span& span) const {
+    pred.at(head, Part::kBox, span.place).prefetch_marked(marks + span.box, span.count, 5 + head.num_classes);
     const Level& level = head.levels[span.place.level];
     for (int32_t i = 0; i < span.count; i += kLanes) {
       const Mask marked = load(marks + span.box + i, first_lanes(span.count - i)) != 0;

@@ -87,7 +87,7 @@ YF_INLINE Choice responsible(const Head& head, const Cursor& boxes, int lane, Fl
   return {best.iou > 0.0f ? best.box : nearest, best.iou};
 }
 
-struct Terms {
+struct V1Terms {
   Head head;
   Views pred, encoded;
   Spans spans;
@@ -101,9 +101,17 @@ struct Terms {
     const Port classes = tally.port(head, pred, Part::kClasses, span.place);
     const auto stored = [&](Part part, int32_t i) { return encoded.at(head, part, span.place).moved(i); };
     const Mask four = first_lanes(4);
+    const int64_t per_cell = head.levels[0].anchors;
+    if (head.darknet_layout) {
+      tally.clear(boxes, span.count, 4 * per_cell);
+      tally.clear(classes, span.count, head.num_classes);
+    } else {
+      tally.clear(boxes, span.count, 5 * per_cell + head.num_classes);
+    }
 
     for (int32_t i = 0; i < span.count; i += kLanes) {
       const Mask mask = first_lanes(span.count - i);
+      confidences.in.moved(i).look_ahead(1);
       const Ints firsts = head.encoded ? splat(0) : load(cells.firsts + span.box + i, mask);
       Floats wanted = head.encoded ? stored(Part::kObjectness, i).load(0, mask) : to_float(min(firsts, 1));
       Ints chosen = splat(-1);
@@ -149,9 +157,10 @@ void v1_loss(P& pass) {
   const Spans spans(head, {&pass.pred, &encoded, pass.grads});
   const int64_t objects_each = head.encoded ? 2 : cells.objects.count / max(spans.count(), int64_t{1});
   pass.reserve(spans.count());
-  pass.run(spans.count(),
-           spans.cost(1) + min(objects_each, int64_t{head.boxes}) * (40 + head.num_classes / 4),
-           Terms{head, pass.pred, encoded, spans, cells});
+  pass.run(
+      spans.count(),
+      spans.cost(P::kForward ? 1 : 3) + min(objects_each, int64_t{head.boxes}) * (80 + head.num_classes / 4),
+      V1Terms{head, pass.pred, encoded, spans, cells});
 }
 
 template void v1_loss(Forward&);

@@ -101,11 +101,12 @@ YF_INLINE Error focal_cross_entropy(const Head& head, const Logistic& output, Fl
   return balance * power(miss, head.focal_gamma) * Error{plain.value, plain.slope + plain.value * log_slope};
 }
 
-struct Terms {
+struct V5Terms {
   Head head;
   Views pred;
   Spans spans;
   Entries entries;
+  float* logits;  // saved: the objectness logits, which cost a cache line each where they are
 
   template <class Tally>
   YF_INLINE void operator()(int64_t task, Tally& tally) const {
@@ -115,6 +116,8 @@ struct Terms {
     const float slots = to_float(head.batch) * to_float(level.anchors * level.rows * level.columns);
     const float weight = head.lambda_obj * level.balance / slots;
     const float per_entry = 1.0f / to_float(entries.counts[span.place.level]);
+    tally.clear(first, span.count, 5 + head.num_classes);
+    first.in.prefetch_marked(entries.chains + span.box, span.count, 5 + head.num_classes);
 
     for (int32_t i = 0; i < span.count; i += kLanes) {
       const Mask mask = first_lanes(span.count - i);
@@ -129,7 +132,11 @@ struct Terms {
                      head.lambda_class * per_entry / to_float(head.num_classes));
         }
       }
-      const Logistic objectness(slot.load(4, mask));
+      if constexpr (Tally::kForward) {
+        slot.in.moved(0, 4).look_ahead(1);
+        store(logits + span.box + i, mask, slot.load(4, mask));
+      }
+      const Logistic objectness(load(logits + span.box + i, mask));
       emit(tally, kObjectnessTerm, slot, 4, mask,
            weight * focal_cross_entropy(head, objectness, target, head.obj_pos_weight));
     }
@@ -179,9 +186,11 @@ struct Terms {
         hits += one_hot(first, entries.objects.label[(link - 1) / kSteps]), all += 1.0f;
       }
       const Logistic output(logit);
+      if (head.focal_gamma == 0.0f) {  // then the error is linear in the target
+        return weight * all * cross_entropy(output, off + (on - off) * hits / all, head.class_pos_weight);
+      }
       const Error absent =
           (all - hits) * focal_cross_entropy(head, output, splat(off), head.class_pos_weight);
-      if (!any(hits > 0.0f)) return weight * absent;
       const Error present = hits * focal_cross_entropy(head, output, splat(on), head.class_pos_weight);
       return weight * Error{absent.value + present.value, absent.slope + present.slope};
     });
@@ -198,8 +207,9 @@ void v5_loss(P& pass) {
   const Spans spans(head, {&pass.pred, pass.grads});
   const int64_t entries_each = 10 * int64_t{entries.objects.count} / max(spans.count(), int64_t{1});
   pass.reserve(spans.count());
-  pass.run(spans.count(), spans.cost(4) + entries_each * (100 + head.num_classes),
-           Terms{head, pass.pred, spans, entries});
+  pass.run(spans.count(),
+           spans.cost(P::kForward ? 6 : 2 + head.num_classes / 8) + entries_each * (100 + head.num_classes),
+           V5Terms{head, pass.pred, spans, entries, reinterpret_cast<float*>(pass.saved)});
 }
 
 template void v5_loss(Forward&);

@@ -47,11 +47,12 @@ struct Background {
           can_be_wide(line.in.data, line.in.offset + i) && can_be_wide(line.out.data, line.out.offset + i)) {
         for (; i + 4 * kLanes <= end; i += 4 * kLanes) {
           Wide x = load_wide(line.in.data, line.in.offset + i);
-          for (Floats& part : x.part)
-            part = Tally::kForward ? softplus(part) : tally.scaled(kClassTerm, weight * sigmoid(part));
-          tally.add(kClassTerm, first_lanes(kLanes),
-                    weight * ((x.part[0] + x.part[1]) + (x.part[2] + x.part[3])));
-          if constexpr (!Tally::kForward) store_wide(line.out.data, line.out.offset + i, x);
+          if constexpr (Tally::kForward) {
+            tally.add(kClassTerm, first_lanes(kLanes), weight * sum_of_softplus(x));
+          } else {
+            for (Floats& part : x.part) part = tally.scaled(kClassTerm, splat(weight)) * sigmoid(part);
+            store_wide(line.out.data, line.out.offset + i, x);
+          }
         }
       }
       for (; i < end; i += kLanes) {
@@ -76,6 +77,9 @@ struct Foreground {
   YF_INLINE void operator()(int64_t task, Tally& tally) const {
     const Span span = spans.at(head, task);
     const Level& level = head.levels[span.place.level];
+    const Port box = tally.port(head, pred, Part::kBox, span.place);
+    tally.clear(box, span.count, 4 * int64_t{head.reg_max});
+    box.in.prefetch_marked(assignment.owners + span.box, span.count, 4 * int64_t{head.reg_max});
     for (int32_t i = 0; i < span.count; i += kLanes) {
       const Ints owners =
           objects.checked(load(assignment.owners + span.box + i, first_lanes(span.count - i)));
@@ -97,8 +101,7 @@ struct Foreground {
       }
 
       const Outline truth = true_outline(in_pixels(head, objects.boxes(owners - 1, owned)), level.stride);
-      emit_box(tally, tally.port(head, pred, Part::kBox, span.place).moved(i), owned,
-               cells_from(level, span.cell + i), level.stride, truth, weight);
+      emit_box(tally, box.moved(i), owned, cells_from(level, span.cell + i), level.stride, truth, weight);
     }
   }
 
@@ -166,7 +169,8 @@ void v8_loss(P& pass) {
   pass.reserve(streams + spans.count());
   pass.run(streams, int64_t{head.boxes} * head.num_classes / background.tasks_an_image / 2, background);
   pass.run(spans.count(),
-           spans.cost(0.2) + min(owned_each, int64_t{kTaskElements}) * (50 + 20 * head.reg_max),
+           spans.cost(P::kForward ? 0.2 : head.reg_max) +
+               min(owned_each, int64_t{kTaskElements}) * (50 + 20 * head.reg_max),
            Foreground{head, pass.pred, spans, objects, assignment, class_weights});
 }
 

@@ -6,7 +6,7 @@
 namespace yf {
 namespace {
 
-struct Terms {
+struct YoloxTerms {
   Head head;
   Views pred;
   Spans spans;
@@ -18,9 +18,12 @@ struct Terms {
     const Span span = spans.at(head, task);
     const Level& level = head.levels[span.place.level];
     const Port first = tally.port(head, pred, Part::kBox, span.place);
+    tally.clear(first, span.count, 5 + head.num_classes);
+    first.in.prefetch_marked(owners + span.box, span.count, 5 + head.num_classes);
     for (int32_t i = 0; i < span.count; i += kLanes) {
       const Mask mask = first_lanes(span.count - i);
       const Port point = first.moved(i);
+      point.in.moved(0, 4).look_ahead(1);
       const Ints links = objects.checked(load(owners + span.box + i, mask));
       const Floats target = to_float(min(links, 1));
       emit(tally, kObjectnessTerm, point, 4, mask, cross_entropy(Logistic(point.load(4, mask)), target));
@@ -83,8 +86,9 @@ void yolox_loss(P& pass) {
   const Spans spans(head, {&pass.pred, pass.grads});
   const int64_t owned_each = 3 * int64_t{objects.count} / max(spans.count(), int64_t{1});
   pass.reserve(spans.count());
-  pass.run(spans.count(), spans.cost(1) + owned_each * (100 + 3 * head.num_classes),
-           Terms{head, pass.pred, spans, objects, owners});
+  pass.run(spans.count(),
+           spans.cost(P::kForward ? 2 : 2 + head.num_classes / 8) + owned_each * (100 + 3 * head.num_classes),
+           YoloxTerms{head, pass.pred, spans, objects, owners});
 }
 
 template void yolox_loss(Forward&);

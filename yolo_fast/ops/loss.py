@@ -115,7 +115,7 @@ def _run(
         backend,
     )
     if is_plain(pred + targets):
-        return _PlainLoss.apply((targets, seen, options, with_terms), *pred)
+        return _apply_plain((targets, seen, options, with_terms), *pred)
     return _forward_op(pred, [tensor.detach() for tensor in targets], seen, *options)[:3]
 
 
@@ -153,6 +153,10 @@ class _PlainLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, *_gradients(ctx, grads[0], grads[1] if len(grads) > 1 else None)
+
+
+# Function.apply only adds the support for functorch, which is_plain has ruled out.
+_apply_plain = super(torch.autograd.Function, _PlainLoss).apply  # type: ignore[attr-defined]
 
 
 def _setup_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from yolo_fast import backends
 from yolo_fast.geometry import Geometry, Shape, is_encoded, of_prediction
-from yolo_fast.heads import YOLOX, Head, YOLOv1, YOLOv2, YOLOv3, YOLOv8
+from yolo_fast.heads import YOLOX, Head, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8
 from yolo_fast.loss_options import TERMS
 from yolo_fast.ops.library import KERNEL_TYPES, check_tensors
 from yolo_fast.ops.plan import Plan, head_of
@@ -113,8 +113,8 @@ def _results(
 
 def _saved_size(head: Head, geometry: Geometry) -> int:
     boxes = geometry.batch * geometry.boxes
-    if isinstance(head, YOLOv2 | YOLOv3):
-        return boxes  # whether each is ignored
+    if isinstance(head, YOLOv2 | YOLOv3 | YOLOv5):
+        return boxes  # whether each is ignored, or its objectness logit
     if isinstance(head, YOLOv8 | YOLOX):
         return 1 + boxes * (2 if isinstance(head, YOLOv8) else 1)  # the divisor, the owners, their weights
     return 0
