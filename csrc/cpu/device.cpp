@@ -1,5 +1,7 @@
 #include "device.h"
 
+#include <atomic>
+
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -30,14 +32,25 @@ void Device::run(int64_t count, int64_t cost, void (*range)(const void*, int64_t
   const int threads = static_cast<int>(std::min<int64_t>({threads_, count, count * cost / kWorthAThread}));
   if (threads <= 1) return range(task, 0, count);
 
-  // Tasks differ in cost, so each thread takes several pieces. libgomp rebuilds its pool when a team's size
-  // changes, so the team is always torch's.
-  const int64_t piece = ceil_div(count, 8 * threads), pieces = ceil_div(count, piece);
+  // Each thread starts on a stretch of its own, which its cache may still hold from the last pass and whose
+  // pages no other thread is faulting in. Tasks differ in cost, so it then helps with the other stretches.
+  struct alignas(64) Stretch {
+    std::atomic<int64_t> taken{0};
+  };
+  std::vector<Stretch> stretches(threads);
+  const int64_t length = ceil_div(count, threads);
+  const int64_t piece = std::max(ceil_div(length, 32), ceil_div(kWorthAThread / 4, cost));
   std::exception_ptr failure;
-#pragma omp parallel for num_threads(threads_) schedule(dynamic)
-  for (int64_t i = 0; i < pieces; ++i) {
+  // libgomp rebuilds its pool when a team's size changes, so the team is always torch's.
+#pragma omp parallel for num_threads(threads_) schedule(static, 1)
+  for (int thread = 0; thread < threads; ++thread) {
     try {
-      range(task, i * piece, std::min(count, (i + 1) * piece));
+      for (int step = 0; step < threads; ++step) {
+        const int64_t which = (thread + step) % threads, end = std::min(count, (which + 1) * length);
+        for (int64_t begin; (begin = which * length + stretches[which].taken.fetch_add(piece)) < end;) {
+          range(task, begin, std::min(end, begin + piece));
+        }
+      }
     } catch (...) {  // an exception that left the parallel region would end the process
 #pragma omp critical(yolo_fast_failure)
       failure = std::current_exception();
