@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from yolo_fast.geometry import check_image_size
-from yolo_fast.heads import Head, YOLOv1, YOLOv2, YOLOv3
+from yolo_fast.heads import Head, YOLOv1, YOLOv2, YOLOv3, YOLOv8
 from yolo_fast.models.layers import (
     AveragePool,
     Conv,
@@ -68,6 +68,15 @@ def _residual_stage(width: int, repeats: int) -> list[Layer]:
     return [Conv(width, stride=2), *[*_squeezed(width), Shortcut((-1, -3))] * repeats]
 
 
+def _light_stage(width: int) -> list[Layer]:
+    return [Conv(width, stride=2), *_squeezed(width), Shortcut((-1, -3))]
+
+
+def _top_down(width: int, lateral: str) -> list[Layer]:
+    """Adds the last output, at twice its resolution, to a finer stage's."""
+    return [Conv(width, 1), Upsample(), Shortcut((-1, lateral)), Conv(width)]
+
+
 def _v3_level(width: int) -> list[Layer]:
     return [*_squeezed(2 * width, 2), Conv(width, 1), Mark("tap"), Conv(2 * width), *output()]
 
@@ -109,6 +118,16 @@ _TINY_V3 = [
     *_TINY_BACKBONE, Conv(256, 1), Mark("tap"), Conv(512), *output(),
     *_finer(128, "p4"), Conv(256), *output(),
 ]
+# The small networks are shaped for a CPU: few channels at high resolution, and no depthwise convolutions.
+_SMALL_BACKBONE = [
+    Conv(16, stride=2), Conv(32, stride=2), *_light_stage(48), Mark("p3"), *_light_stage(96), Mark("p4"),
+    *_light_stage(192), BACKBONE,
+]
+_SMALL_V1 = [*_SMALL_BACKBONE, *_top_down(96, "p4"), Conv(96), *output()]
+_SMALL_V8 = [
+    *_SMALL_BACKBONE, *_top_down(96, "p4"), Mark("n4"), *_top_down(48, "p3"), Conv(48), *output(),
+    Route(("n4",)), Conv(96), *output(),
+]
 _TINY_V2_HEAD = YOLOv2(
     anchors=((34.56, 38.08), (109.44, 141.12), (212.16, 364.16), (301.44, 163.52), (531.84, 336.64)),
 )
@@ -122,10 +141,12 @@ NETWORKS = {
     "yolov1": Recipe(_V1, YOLOv1(), (448, 448)),
     "fast-yolo": Recipe(_FAST, YOLOv1(), (448, 448)),
     "yolov1-tiny": Recipe(_TINY_V1, YOLOv1(), (448, 448)),
+    "yolov1-small": Recipe(_SMALL_V1, YOLOv1(rescore=True, predicts_sqrt=True), (320, 320)),
     "yolov2": Recipe(_V2, YOLOv2(), (416, 416)),
     "yolov2-tiny": Recipe(_TINY_V2, _TINY_V2_HEAD, (416, 416)),
     "yolov3": Recipe(_V3, YOLOv3(), (416, 416)),
     "yolov3-tiny": Recipe(_TINY_V3, _TINY_V3_HEAD, (416, 416)),
+    "yolov8-small": Recipe(_SMALL_V8, YOLOv8(strides=(8, 16)), (320, 320)),
 }
 
 

@@ -1,0 +1,226 @@
+"""The ``yolo-fast`` command. Each subcommand is a thin call into ``yolo_fast.training``."""
+
+import argparse
+import importlib
+import importlib.metadata
+import json
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import Any
+
+from yolo_fast import backends, models, training
+from yolo_fast.data import Dataset, load_dataset
+from yolo_fast.extras import MissingExtra
+from yolo_fast.training import evaluation
+from yolo_fast.training.demo import MINUTES
+from yolo_fast.training.detector import RESULTS
+from yolo_fast.training.options import DEFAULT_MODEL, DetectionOptions, Options, PretrainingOptions
+
+_DATA = "a Pascal VOC, YOLO or COCO data set: its folder, data.yaml or JSON file"
+_SHARED: dict[str, dict[str, Any]] = {
+    "--backend": {"choices": backends.NAMES, "help": "of the ops (default: the fastest that runs)"},
+    "--device": {"help": "such as cpu or cuda:1 (default: a GPU if there is one)"},
+    "--workers": {
+        "type": int,
+        "metavar": "N",
+        "help": "processes that make batches (default: up to 8 for a GPU)",
+    },
+    "--overwrite": {"action": "store_true", "help": "replace the run that DIR holds"},
+    "--skip-unreadable": {"action": "store_true", "help": "leave out bad images and labels"},
+    "--quiet": {"action": "store_true", "help": "print no progress"},
+    "--json": {"action": "store_true", "help": "print JSON", "dest": "as_json"},
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and give its exit status. Bad input gets a message, not a traceback."""
+    arguments = vars(_parser().parse_args(argv))
+    command = arguments.pop("command")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
+            return command(**arguments) or 0
+    except (ValueError, OSError, MissingExtra, backends.Unavailable, training.Diverged) as error:
+        _tell(f"error: {error}", *getattr(error, "__notes__", []))
+        return 1
+    except KeyboardInterrupt as error:
+        _tell("interrupted", *getattr(error, "__notes__", []))
+        return 130
+
+
+def _tell(message: str, *more: str) -> None:
+    print(f"yolo-fast: {message}", *more, sep="\n", file=sys.stderr)
+
+
+def _demo(**arguments: Any) -> None:
+    training.demo(**arguments)
+
+
+def _train(**arguments: Any) -> None:
+    training.train(**arguments)
+
+
+def _pretrain(**arguments: Any) -> None:
+    training.pretrain(**arguments)
+
+
+def _check() -> int:
+    return importlib.import_module("yolo_fast.check").run()
+
+
+def _eval(as_json: bool = False, **arguments: Any) -> None:
+    detector = _detector(arguments)
+    report = training.evaluate(detector, _dataset(arguments), **arguments)
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(report, indent=1) if as_json else evaluation.describe(report))
+
+
+def _detect(**arguments: Any) -> int:
+    records = training.detect_files(_detector(arguments), **arguments)
+    errors = [record["error"] for record in records if "error" in record]
+    for error in errors:
+        _tell(f"error: {error}")
+    count = sum(len(record["detections"]) for record in records)
+    print(
+        f"{count} objects in {len(records) - len(errors)} images: see {os.path.join(arguments['out'], RESULTS)}"
+    )
+    return int(bool(errors))
+
+
+def _anchors(as_json: bool = False, **arguments: Any) -> None:
+    report = training.report_anchors(_dataset(arguments), **arguments)
+    lines = [
+        f"Anchors for {report['boxes']} training boxes, as (width, height) in input pixels:",
+        "  " + ", ".join(f"({width:.1f}, {height:.1f})" for width, height in report["anchors"]),
+        f"Mean best IoU {report['mean_best_iou']:.3f}",
+        f"Boxes that would collide {report['collisions']:.1%}",
+        *([f"Saved {report['plot']}"] if report["plot"] else []),
+    ]
+    print(json.dumps(report, indent=1) if as_json else "\n".join(lines))
+
+
+def _take(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: arguments.pop(name) for name in names if name in arguments}
+
+
+def _detector(arguments: dict[str, Any]) -> training.Detector:
+    return training.load_detector(
+        **_take(arguments, "model", "weights", "names", "size", "device", "backend")
+    )
+
+
+def _dataset(arguments: dict[str, Any]) -> Dataset:
+    dataset = load_dataset(arguments.pop("data"), **_take(arguments, "skip_unreadable"))
+    if not arguments.get("quiet") and os.environ.get("RANK", "0") == "0":
+        print(dataset.summary(), file=sys.stderr)
+    return dataset
+
+
+def _parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(
+        "yolo-fast", description="Train, evaluate and run YOLO detectors on fused kernels."
+    )
+    commands = root.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(command: Callable[..., int | None], text: str) -> argparse.ArgumentParser:
+        # What is not given is not passed on, so that defaults stand in the functions alone.
+        parser = commands.add_parser(
+            command.__name__[1:], help=text, description=text, argument_default=argparse.SUPPRESS
+        )
+        parser.set_defaults(command=command)
+        return parser
+
+    parser = add(_demo, "time the ops, then train on generated shapes for a minute")
+    parser.add_argument("--out", metavar="DIR", help="default: a new folder under runs/")
+    parser.add_argument("--minutes", type=float, metavar="M", help=f"how long to train (default {MINUTES})")
+    _add_shared(parser, "--overwrite", "--backend", "--device")
+
+    add(_check, "list the backends, and compare each with the reference")
+
+    parser = add(_train, "train a detector")
+    _add_run(parser, _DATA, "a darknet .cfg or one of", DetectionOptions)
+    _add_shared(parser, "--backend")
+
+    parser = add(_pretrain, "train a detector's backbone as a classifier")
+    _add_run(parser, "a folder of images a class, in train/ and val/ or not", "one of", PretrainingOptions)
+
+    parser = add(_eval, "measure a detector's VOC and COCO mAP")
+    _add_detector(parser, "data", _DATA, evaluation.NMS_OPTIONS)
+    parser.add_argument("--split", choices=["train", "val", "test", "all"], help="default: test, else val")
+    parser.add_argument("--batch-size", type=int, metavar="N")
+    _add_shared(parser, "--json", "--skip-unreadable", "--workers")
+
+    parser = add(_detect, "draw a detector's boxes on images, and list them as JSON")
+    _add_detector(
+        parser,
+        "images",
+        "files, or folders of them",
+        {"score_threshold": 0.25, "iou_threshold": 0.45, "max_detections": 300},
+    )
+    parser.add_argument("--out", metavar="DIR", required=True)
+
+    parser = add(_anchors, "fit anchors to a data set's boxes")
+    parser.add_argument("data", metavar="DATA", help=_DATA)
+    parser.add_argument("-k", type=int, help="how many (default 5)")
+    parser.add_argument("--size", type=int, metavar="N", help="the side of the square input (default 416)")
+    parser.add_argument(
+        "--stride", type=int, metavar="N", help="of the grid on which boxes collide (default 32)"
+    )
+    parser.add_argument("--seed", type=int, metavar="N")
+    parser.add_argument("--plot", metavar="FILE", default="anchors.png", help="default: anchors.png")
+    _add_shared(parser, "--json", "--skip-unreadable")
+    return root
+
+
+def _add_shared(parser: argparse.ArgumentParser, *flags: str) -> None:
+    for flag in flags:
+        parser.add_argument(flag, **_SHARED[flag])
+
+
+def _add_run(parser: argparse.ArgumentParser, data: str, model: str, options: type[Options]) -> None:
+    parser.add_argument("data", metavar="DATA", nargs="?", help=data)
+    parser.add_argument(
+        "--model", metavar="NAME", help=f"{model} {', '.join(models.NETWORKS)} (default {DEFAULT_MODEL})"
+    )
+    parser.add_argument("--weights", metavar="FILE", help="a checkpoint or darknet weights to start from")
+    parser.add_argument("--out", metavar="DIR", help="default: a new folder under runs/")
+    parser.add_argument(
+        "--resume", action="store_true", help="go on with the run in DIR, or the latest under runs/"
+    )
+    _add_shared(parser, "--overwrite", "--skip-unreadable", "--device", "--workers", "--quiet")
+    recipe = parser.add_argument_group("the recipe")
+    for option in fields(options):
+        kind, text = option.metadata["kind"], option.metadata["help"]
+        how: dict[str, Any] = {"type": kind, "metavar": "N" if kind is int else "X"}
+        if kind in (bool, str):
+            how = (
+                {"action": argparse.BooleanOptionalAction}
+                if kind is bool
+                else {"choices": option.metadata["limits"]}
+            )
+        text += "" if option.default is None else f" (default {option.default})"
+        recipe.add_argument(f"--{option.name.replace('_', '-')}", help=text, **how)
+
+
+def _add_detector(parser: argparse.ArgumentParser, subject: str, text: str, nms: dict[str, Any]) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a checkpoint; or a darknet .cfg or a network's name")
+    parser.add_argument(
+        subject, metavar=subject.upper(), nargs="+" if subject == "images" else None, help=text
+    )
+    parser.add_argument("--weights", metavar="FILE", help="darknet weights (default: those beside the .cfg)")
+    parser.add_argument("--names", metavar="FILE", help="the model's class names, one a line")
+    parser.add_argument(
+        "--size", type=int, metavar="N", help="the side of a square input (default: the model's)"
+    )
+    for name in ("score_threshold", "iou_threshold", "max_detections"):
+        kind = type(nms[name])
+        parser.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=kind,
+            metavar="N" if kind is int else "X",
+            help=f"default {nms[name]}",
+        )
+    _add_shared(parser, "--backend", "--device", "--quiet")

@@ -1,0 +1,84 @@
+"""A minute's training on generated shapes, and the ops' speed beside the reference."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from yolo_fast import ops
+from yolo_fast.data import write_shapes
+from yolo_fast.data.dataset import table
+from yolo_fast.heads import YOLOv1
+from yolo_fast.training import machine, run_folder
+from yolo_fast.training.detection import train
+from yolo_fast.training.loop import Result
+
+MODEL = "yolov1-small"
+MINUTES = 0.75
+_SIDE = 128
+_BATCH = 64
+
+
+def demo(
+    out: str | Path | None = None,
+    *,
+    minutes: float = MINUTES,
+    overwrite: bool = False,
+    backend: str | None = None,
+    device: str | torch.device | None = None,
+) -> Result:
+    """Print the speed-ups, then train ``yolov1-small`` on circles, squares and triangles. It needs no files."""
+    rows = [["", "reference", "kernel", "speed-up"]]
+    for name, (slow, fast) in time_ops(machine.local(device).device, backend).items():
+        rows.append([name, f"{slow * 1e6:,.0f} us", f"{fast * 1e6:,.0f} us", f"{slow / fast:.1f}x"])
+    print(f"YOLOv1's ops on {_BATCH} images, beside the PyTorch reference:\n{table(rows)}", flush=True)
+    if out is None:
+        out = run_folder.new_folder("demo")
+    with tempfile.TemporaryDirectory(prefix="yolo-fast-") as folder:
+        shapes = write_shapes(Path(folder, "shapes"), size=_SIDE)
+        return train(
+            shapes,
+            MODEL,
+            out,
+            minutes=minutes,
+            size=_SIDE,
+            mosaic=0,
+            overwrite=overwrite,
+            backend=backend,
+            device=device,
+        )
+
+
+def time_ops(device: torch.device, backend: str | None) -> dict[str, tuple[float, float]]:
+    """The seconds that each op takes on the reference and on ``backend``."""
+    head, generator = YOLOv1(), torch.Generator().manual_seed(0)
+    pred = torch.rand(_BATCH, 7, 7, 30, generator=generator).to(device).requires_grad_()
+    rows = torch.rand(7 * _BATCH, 6, generator=generator)
+    rows[:, :2] = (rows[:, :2] * torch.tensor([_BATCH, head.num_classes])).floor()
+    rows = rows.to(device)
+    jobs: dict[str, Callable[[str | None], object]] = {
+        "yolo_loss and backward": lambda on: torch.autograd.grad(
+            ops.yolo_loss(pred, rows, head, backend=on), pred
+        ),
+        "encode_targets": lambda on: ops.encode_targets(rows, head, batch_size=_BATCH, backend=on),
+        "detect": lambda on: ops.detect(pred.detach(), head, backend=on),
+    }
+    return {
+        name: (_seconds(job, "reference", device), _seconds(job, backend, device))
+        for name, job in jobs.items()
+    }
+
+
+def _seconds(job: Callable[[str | None], object], backend: str | None, device: torch.device) -> float:
+    """The median of the calls that fit a quarter of a second, after one to warm up."""
+    times: list[float] = []
+    while len(times) < 4 or sum(times[1:]) < 0.25:
+        start = time.perf_counter()
+        job(backend)
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])

@@ -1,0 +1,231 @@
+"""Training a detector."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from yolo_fast import backends, models, ops
+from yolo_fast.anchors import fit_anchors
+from yolo_fast.data import DataError, Dataset, load_dataset
+from yolo_fast.data.batches import Batch, Scenes, fitted_canvas
+from yolo_fast.data.dataset import match_names, table
+from yolo_fast.heads import YOLOv2, YOLOv3, YOLOv5
+from yolo_fast.models import Network
+from yolo_fast.models.layers import Linear
+from yolo_fast.training import evaluation, metrics, pictures, run_folder, sources
+from yolo_fast.training import machine as machines
+from yolo_fast.training.anchor_report import box_rows
+from yolo_fast.training.checkpoint import Checkpoint
+from yolo_fast.training.detector import Detector, check_size, load_detector
+from yolo_fast.training.evaluation import Examiner
+from yolo_fast.training.loop import Result, Task, Trainer
+from yolo_fast.training.machine import Machine
+from yolo_fast.training.options import DEFAULT_MODEL, DetectionOptions
+from yolo_fast.training.run_folder import BEST, SAMPLES, Row
+
+_SCALES = (0.75, 1.5)  # YOLOv2 draws from 320 to 608 around its 416
+_STEPS_A_SCALE = 10
+
+
+def train(
+    data: str | Path | Dataset | None = None,
+    model: str | Path | Network | None = None,
+    out: str | Path | None = None,
+    *,
+    weights: str | Path | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    skip_unreadable: bool = False,
+    backend: str | None = None,
+    device: str | torch.device | None = None,
+    workers: int | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> Result:
+    """Train a detector, save it into ``out``, and score best.pt on the test split, or else on validation.
+
+    ``model`` is a network's name, a darknet .cfg or a ``Network``, which is copied. ``weights`` is a checkpoint,
+    of a detector or a classifier, or a darknet file. ``options`` are the fields of ``DetectionOptions``.
+    """
+    with machines.joined(device, workers, quiet) as machine:
+        start = run_folder.begin(
+            "train", DetectionOptions, data, model, out, resume, overwrite, options, machine
+        )
+        dataset = start.data
+        if not isinstance(dataset, Dataset):
+            dataset = load_dataset(dataset, skip_unreadable=skip_unreadable)
+        machine.say(dataset.summary())
+        if "val" not in dataset.splits:
+            raise DataError(f"{dataset.path}: training needs two or more images with boxes")
+        first = start.last or first_model(dataset, model, weights, start.options, machine)
+        trainer = Trainer(Detection(dataset, first, start.options, machine, backend), machine)
+        folder = machine.on_leader(start.open)
+        history = trainer.run(folder)
+        # Only the leader is sure to see the folder, on several machines.
+        best = machine.on_leader(lambda: load_detector(folder / BEST, device="cpu", backend=backend))
+        best.network.to(machine.device)
+        return Result(folder, history, _report(best, dataset, folder, machine), dataset.held_out)
+
+
+class Detection(Task):
+    job = "train"
+    options: DetectionOptions
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        model: Checkpoint,
+        options: DetectionOptions,
+        machine: Machine,
+        backend: str | None,
+    ) -> None:
+        self.model, self.options, self.data_path, self.fingerprint = (
+            model,
+            options,
+            dataset.path,
+            dataset.fingerprint(),
+        )
+        self._detector, self._classes = Detector(model.network, model.names, backend), len(dataset.names)
+        try:
+            backends.runs_reference(backend, machine.device, double=False)
+        except backends.Unavailable as error:
+            raise ValueError(str(error)) from error
+        self._sizes = _input_sizes(model.network) if options.multi_scale else [model.network.image_size]
+        to_model = match_names(dataset.names, model.names)
+        samples = [sample._replace(labels=to_model[sample.labels]) for sample in dataset.split("train")]
+        self.source, self.count = (
+            Scenes(samples, self._sizes[-1], options.augmentation).preload(),
+            len(samples),
+        )
+        share = max(1, options.batch_size // machine.processes)
+        self._examiner = Examiner(
+            dataset.split("val"), dataset.names, model.network.image_size, machine, share
+        ).preload()
+
+    def size(self, step: int, late: bool) -> tuple[int, int]:
+        if late or step < _STEPS_A_SCALE or len(self._sizes) == 1:
+            return self.model.network.image_size
+        return self._sizes[
+            np.random.default_rng([self.options.seed, step // _STEPS_A_SCALE]).integers(len(self._sizes))
+        ]
+
+    def loss(self, output: Any, batch: Batch, seen: int) -> tuple[Tensor, dict[str, Tensor]]:
+        detector, size = self._detector, batch.images.shape[2:]
+        return ops.yolo_loss(
+            output,
+            batch.targets,
+            detector.head,
+            image_size=size,
+            seen=seen,
+            return_terms=True,
+            backend=detector.backend,
+        )
+
+    def validate(self, late: bool) -> Row:
+        samples, found = self._examiner.samples, self._examiner.find(self._detector)
+        return {
+            f"val_map{percent}": metrics.mean(
+                metrics.voc_ap(samples, found, self._classes, percent / 100).all_point
+            )
+            for percent in (50, 75)
+        }
+
+    def merit(self, row: Row) -> tuple[float, ...]:
+        return (
+            row["val_map50"] + row["val_map75"],
+        )  # on easy data mAP50 levels off while the boxes still improve
+
+
+def first_model(
+    dataset: Dataset,
+    model: str | Path | Network | None,
+    weights: str | Path | None,
+    options: DetectionOptions,
+    machine: Machine,
+) -> Checkpoint:
+    """The network that a new run starts with: sized for the data, with its classes and anchors."""
+    torch.manual_seed(options.seed)
+    model = DEFAULT_MODEL if model is None and weights is None else model
+    trained = None
+    if isinstance(model, Network):
+        trained = sources.load_weighted(None, weights) if weights else Checkpoint("custom", model, [])
+    elif weights is not None or not sources.is_untrained(model):
+        trained = sources.load_weighted(model, weights, partial=True)
+    is_detector = trained is not None and trained.network.head is not None
+    if trained is not None and not isinstance(model, Network) and not sources.is_untrained(model):
+        model = trained.network if is_detector else trained.model
+        name = trained.model
+    else:
+        assert model is not None
+        name = sources.label(model)
+    network = _sized(model, dataset, options)
+    fields: dict[str, Any] = {"num_classes": len(dataset.names)}
+    fits = options.anchors == "fit" or (options.anchors == "auto" and not is_detector)
+    if isinstance(network.head, YOLOv2 | YOLOv3 | YOLOv5):
+        sizes = box_rows(dataset.split("train"), network.image_size)[:, 4:] * torch.tensor(
+            network.image_size[::-1]
+        )
+        if fits and len(sizes) >= len(network.head.anchors):
+            fields["anchors"] = fit_anchors(sizes, len(network.head.anchors), options.seed)
+    network = network.with_head(**fields)
+    if trained is None:
+        return Checkpoint(name, network, dataset.names)
+    machine.say(f"{network.copy_weights(trained.network)} layers start from the weights of {trained.model}.")
+    # The same classes in another order keep the outputs that were trained for them.
+    return Checkpoint(
+        name, network, trained.names if sorted(trained.names) == sorted(dataset.names) else dataset.names
+    )
+
+
+def _sized(model: str | Path | Network, dataset: Dataset, options: DetectionOptions) -> Network:
+    """The network with an input of the images' shape, if it can take one."""
+    samples = dataset.split("train")
+    if sources.is_name(model):
+        layers, _, usual = models.NETWORKS[str(model)]
+        side = options.size or max(usual)
+        if side % 32:
+            raise ValueError(f"size must be a multiple of 32 for {model}, got {side}")
+        is_dense = any(isinstance(layer, Linear) for layer in layers)
+        size = (side, side) if is_dense else fitted_canvas(samples, side, 32)
+        return models.build(str(model), len(dataset.names), image_size=size, batch_norm=options.batch_norm)
+    network = (model if isinstance(model, Network) else models.load_darknet(model)).with_head()
+    side = options.size or max(network.image_size)
+    if network.size_multiple is not None:
+        network.image_size = fitted_canvas(
+            samples, check_size(network, (side, side))[0], network.size_multiple
+        )
+    elif side != max(network.image_size):
+        check_size(network, (side, side))
+    return network
+
+
+def _input_sizes(network: Network) -> list[tuple[int, int]]:
+    """Those of multi-scale training, rising."""
+    multiple = network.size_multiple
+    if multiple is None:
+        raise ValueError(
+            "multi_scale needs a network that takes any size, and a YOLOv1 head has a fixed grid"
+        )
+    cells = np.array(network.image_size) / multiple
+    longest = np.arange(np.ceil(_SCALES[0] * cells.max()), np.floor(_SCALES[1] * cells.max()) + 1)
+    sizes = (longest[:, None] * cells / cells.max()).round().clip(1).astype(int) * multiple
+    return [(height, width) for height, width in sizes.tolist()]
+
+
+def _report(best: Detector, dataset: Dataset, out: Path, machine: Machine) -> float:
+    """Score the detector as ``evaluate`` would, and draw its first detections."""
+    samples = dataset.split(dataset.held_out)
+    found = Examiner(samples, dataset.names, best.network.image_size, machine, 16).find(best)
+    ap = metrics.voc_ap(samples, found, len(dataset.names)).all_point
+    if machine.leads:
+        paths = [sample.path for sample in samples[:9]]
+        pictures.sheet(paths, [best(path) for path in paths], best.names).save(out / SAMPLES, quality=90)
+    rows = [
+        [name, f"{value:.3f}"] for name, value in zip(dataset.names, ap, strict=True) if not np.isnan(value)
+    ]
+    machine.say(f"Saved {out / BEST}, with its detections in {out / SAMPLES}\n{table([['', 'AP50'], *rows])}")
+    machine.say(evaluation.headline(metrics.mean(ap), dataset.held_out, len(samples)))
+    return metrics.mean(ap)

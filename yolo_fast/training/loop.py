@@ -1,0 +1,217 @@
+"""The one training loop, for detectors and classifiers, in one process or several."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from yolo_fast.data.batches import Batch, Loader, Order, Source, shuffled
+from yolo_fast.extras import MissingExtra
+from yolo_fast.training import checkpoint, pictures, run_folder
+from yolo_fast.training.checkpoint import Checkpoint
+from yolo_fast.training.detector import as_input
+from yolo_fast.training.machine import Machine
+from yolo_fast.training.optimiser import Optimiser
+from yolo_fast.training.options import Options
+from yolo_fast.training.run_folder import BEST, CURVES, LAST, Row
+
+LATE = 0.85  # epochs that end after this share of the run are its last stretch
+_CHECK_STEPS = 20  # reading the loss waits for a GPU, so it is not done at every step
+_REPORT_SECONDS = 5
+
+
+class Diverged(ArithmeticError):
+    """The loss or the weights are no longer finite."""
+
+
+class Result(NamedTuple):
+    out: Path
+    history: list[Row]  # the rows of metrics.csv
+    score: float  # best.pt's mAP50, or a classifier's accuracy ...
+    split: str  # ... on this split
+
+
+class Task(ABC):
+    """What the loop trains, on what."""
+
+    job: str  # the command's name
+    model: Checkpoint
+    options: Options
+    data_path: Path
+    fingerprint: str
+    source: Source
+    count: int  # of training images
+
+    @abstractmethod
+    def size(self, step: int, late: bool) -> tuple[int, int]:
+        """The input's ``(height, width)`` at this step of the run."""
+
+    @abstractmethod
+    def loss(self, output: Any, batch: Batch, seen: int) -> tuple[Tensor, dict[str, Tensor]]:
+        """The batch's mean loss, and the terms to record beside it."""
+
+    @abstractmethod
+    def validate(self, late: bool) -> Row:
+        """Figures on the validation split. Every process calls it, and gets the same."""
+
+    @abstractmethod
+    def merit(self, row: Row) -> tuple[float, ...]:
+        """What best.pt has the most of."""
+
+
+class Trainer:
+    """Trains ``task.model``, from its training state if it has one."""
+
+    def __init__(self, task: Task, machine: Machine) -> None:
+        self.task, self.machine, self.options = task, machine, task.options
+        if self.options.batch_size % machine.processes:
+            raise ValueError(
+                f"batch_size {self.options.batch_size} must be a multiple of the {machine.processes} processes"
+            )
+        self.network = task.model.network.to(machine.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.dtype = machine.dtype(self.options.precision)
+        self.optimiser = Optimiser(self.network, self.options, self.dtype)
+        self.history: list[Row] = []
+        if state := task.model.training:
+            if task.model.trained_on != task.fingerprint:
+                raise ValueError(
+                    f"{task.data_path} is not the data that this run began with: start a new run with --weights"
+                )
+            self.optimiser.load_state_dict(state["optimiser"])
+            self.history = state["history"]
+        self._module: nn.Module = self.network
+        if machine.processes > 1:
+            self._module = DistributedDataParallel(self.network)
+        self._loader = Loader(task.source, machine.workers, pin_memory=machine.device.type == "cuda")
+        self._steps = math.ceil(task.count / self.options.batch_size)
+        self._origin = 0.0
+
+    def run(self, out: Path) -> list[Row]:
+        """Train to the end, saving into ``out`` after every epoch."""
+        machine, history = self.machine, self.history
+        weights = sum(parameter.numel() for parameter in self.network.parameters())
+        machine.say(
+            f"Training {self.task.model.model} ({weights / 1e6:.1f} M weights) at "
+            f"{' x '.join(map(str, self.task.size(0, False)[::-1]))} on {machine.device} in "
+            f"{str(self.dtype).removeprefix('torch.')}, into {out}"
+            + (f", after epoch {len(history)}" if history else "")
+        )
+        machine.on_leader(lambda: self._save(out))
+        reported, progress = -math.inf, history[-1]["progress"] if history else 0.0
+        self._origin = time.monotonic() - (history[-1]["seconds"] if history else 0.0)
+        try:
+            with machine.bar("Training", 1, bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}") as bar:
+                while progress < 1:
+                    row = self._epoch(progress, bar)
+                    history.append(row)
+                    machine.on_leader(lambda: self._save(out))
+                    progress = row["progress"]
+                    if progress >= 1 or row["seconds"] - reported >= _REPORT_SECONDS:
+                        reported = row["seconds"]
+                        machine.say(_describe(row))
+        except Diverged as error:
+            raise Diverged(
+                f"{error} in epoch {len(history) + 1}. {out / LAST} holds the weights before it: "
+                "start again with a lower --learning-rate, or with --precision float32"
+            ) from None
+        except (KeyboardInterrupt, OSError) as error:
+            error.add_note(
+                f"To go on from the last saved epoch: yolo-fast {self.task.job} --resume --out {out}"
+            )
+            raise
+        machine.on_leader(lambda: self._plot(out))
+        return history
+
+    def steps(self, epoch: int, late: bool = False) -> Iterator[tuple[float, dict[str, Tensor]]]:
+        """Train for an epoch. Each step gives the share of the run done before it, and its loss and terms."""
+        options, machine, first = self.options, self.machine, epoch * self._steps
+        orders = []
+        for step, pairs in enumerate(
+            shuffled(self.task.count, options.batch_size, options.seed, epoch), first
+        ):
+            images, positions = pairs[machine.rank :: machine.processes].T.tolist()
+            seeds = [(options.seed, epoch, position) for position in positions]
+            orders.append(Order(images, self.task.size(step, late), seeds, late))
+        torch.manual_seed(np.random.default_rng([options.seed, epoch, machine.rank]).integers(2**32))
+        self._module.train()
+        for step, batch in enumerate(self._loader(orders), first):
+            progress = self._progress(step / self._steps)
+            if progress >= 1 and step > first:
+                return
+            with machine.autocast(self.dtype):
+                output = self._module(as_input(batch.images, machine.device))
+                loss, terms = self.task.loss(output, batch, step * options.batch_size)
+            self.optimiser.step(loss, min(progress, 1.0))
+            yield progress, {"loss": loss.detach(), **terms}
+
+    def _progress(self, epochs: float) -> float:
+        seconds = time.monotonic() - self._origin
+        if self.options.minutes:  # the processes must agree on the rate, and on when to stop
+            seconds = self.machine.mean(torch.tensor(seconds, dtype=torch.float64)).item()
+        return self.options.progress(epochs, seconds)
+
+    def _epoch(self, start: float, bar: Any) -> Row:
+        epoch, machine = len(self.history), self.machine
+        late = epoch > 0 and start * (epoch + 1) / epoch > LATE
+        total = torch.zeros(())
+        for count, (progress, terms) in enumerate(self.steps(epoch, late), 1):
+            total = total + torch.stack([term.float() for term in terms.values()])
+            bar.update(min(progress, 1) - bar.n)
+            if count % _CHECK_STEPS == 0:
+                bar.set_postfix(epoch=epoch + 1, loss=self._means(total, count)[0], refresh=False)
+        losses = dict(zip(terms, self._means(total, count), strict=True))
+        if (
+            machine.processes > 1
+        ):  # each process has batch norm statistics of its own, and the leader's are saved
+            for buffer in self.network.buffers():
+                torch.distributed.broadcast(buffer, 0)
+        if not torch.stack([tensor.isfinite().all() for tensor in self.network.state_dict().values()]).all():
+            raise Diverged("the weights stopped being finite")
+        self.network.eval()
+        with machine.autocast(self.dtype):
+            figures = self.task.validate(late)
+        clock = {"progress": min(self._progress(epoch + 1), 1.0), "seconds": time.monotonic() - self._origin}
+        return {"epoch": epoch + 1, **clock, "learning_rate": self.optimiser.rate, **losses, **figures}
+
+    def _means(self, total: Tensor, count: int) -> list[float]:
+        means = self.machine.mean(total / count)
+        if not means.isfinite().all():
+            raise Diverged("the loss stopped being finite")
+        return means.tolist()
+
+    def _save(self, out: Path) -> None:
+        """last.pt goes last: if a run is cut off before that, it repeats the epoch and writes the rest again."""
+        task, history = self.task, self.history
+        model = task.model._replace(trained_on=task.fingerprint)
+        if history:
+            if task.merit(history[-1]) >= max(map(task.merit, history)):
+                checkpoint.save(out / BEST, model._replace(training=None))
+            run_folder.write_metrics(out, history)
+        state = {
+            "job": task.job,
+            "options": asdict(self.options),
+            "data": str(task.data_path),
+            "optimiser": self.optimiser.state_dict(),
+            "history": history,
+        }
+        checkpoint.save(out / LAST, model._replace(training=state))
+
+    def _plot(self, out: Path) -> None:
+        try:
+            pictures.plot_curves(self.history, out / CURVES)
+        except MissingExtra as error:
+            self.machine.say(f"No {CURVES}: {error}")
+
+
+def _describe(row: Row) -> str:
+    names = [name for name in row if name == "loss" or name.startswith("val_")]
+    figures = "  ".join(f"{name} {row[name]:.3f}" for name in names)
+    return f"epoch {row['epoch']:>4}  {row['progress']:4.0%}  {row['seconds']:6.0f} s  {figures}"

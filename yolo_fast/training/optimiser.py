@@ -1,0 +1,78 @@
+"""How the weights follow their gradients, and how the rate changes over a run."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from yolo_fast.models import Network
+from yolo_fast.training.options import Options
+
+RATE = 4e-3
+WEIGHT_DECAY = 0.05
+MAX_GRADIENT_NORM = 10.0
+
+
+class _Paper(NamedTuple):
+    rate: float
+    drops: tuple[float, ...]  # the shares of the run at which the rate is divided by 10
+
+
+_PAPERS = {
+    "YOLOv1": _Paper(1e-2, (75 / 135, 105 / 135)),
+    "YOLOv2": _Paper(1e-3, (60 / 160, 90 / 160)),
+    "YOLOv3": _Paper(1e-3, (0.8, 0.9)),
+    None: _Paper(1e-1, ()),  # Darknet-19 as a classifier, whose rate falls with a power of 4
+}
+
+
+def learning_rate(options: Options, kind: str | None, progress: float) -> float:
+    """The rate after this share of the run, for a head of this kind or a classifier. Warm-up starts at a tenth."""
+    rise = 0.1 + 0.9 * progress / options.warmup if progress < options.warmup else 1.0
+    if options.schedule == "linear":
+        return (options.learning_rate or RATE) * rise * (1 - 0.99 * progress)
+    if kind not in _PAPERS:
+        raise ValueError(f"the paper schedule is for YOLOv1, v2 and v3, not for {kind}")
+    rate, drops = _PAPERS[kind]
+    fall = 0.1 ** sum(progress >= drop for drop in drops) if drops else (1 - progress) ** 4
+    return (options.learning_rate or rate) * rise * fall
+
+
+class Optimiser:
+    """AdamW, or the papers' SGD. Gradients are clipped, and under float16 the loss is scaled."""
+
+    def __init__(self, network: Network, options: Options, dtype: torch.dtype) -> None:
+        self._options, self._kind = options, None if network.head is None else network.head.kind
+        self._parameters = list(network.parameters())
+        self.rate = learning_rate(options, self._kind, 0)
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in self._parameters if p.dim() > 1]},
+            {"params": [p for p in self._parameters if p.dim() <= 1], "weight_decay": 0.0},
+        ]
+        self._inner: torch.optim.Optimizer
+        if options.schedule == "paper":
+            self._inner = torch.optim.SGD(groups, self.rate, momentum=0.9, weight_decay=5e-4)
+        else:
+            self._inner = torch.optim.AdamW(
+                groups, self.rate, (0.9, 0.99), weight_decay=WEIGHT_DECAY, fused=True
+            )
+        self._scaler = torch.amp.GradScaler(self._parameters[0].device.type, enabled=dtype == torch.float16)
+
+    def step(self, loss: Tensor, progress: float) -> None:
+        self.rate = learning_rate(self._options, self._kind, progress)
+        for group in self._inner.param_groups:
+            group["lr"] = self.rate
+        self._inner.zero_grad()
+        self._scaler.scale(loss).backward()
+        self._scaler.unscale_(self._inner)
+        nn.utils.clip_grad_norm_(self._parameters, MAX_GRADIENT_NORM, foreach=True)
+        self._scaler.step(self._inner)
+        self._scaler.update()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimiser": self._inner.state_dict(), "scaler": self._scaler.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._inner.load_state_dict(state["optimiser"])
+        if state["scaler"]:  # empty if the run began on a machine that did not need one
+            self._scaler.load_state_dict(state["scaler"])

@@ -1,0 +1,114 @@
+"""Training a detector's backbone as a classifier."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from yolo_fast import models
+from yolo_fast.data.batches import Batch, Loader, in_order
+from yolo_fast.data.folders import Crops, ImageFolders, load_folders
+from yolo_fast.heads import YOLOv2
+from yolo_fast.training import machine as machines
+from yolo_fast.training import run_folder, sources
+from yolo_fast.training.checkpoint import Checkpoint
+from yolo_fast.training.detector import as_input
+from yolo_fast.training.loop import Result, Task, Trainer
+from yolo_fast.training.machine import Machine
+from yolo_fast.training.options import DEFAULT_MODEL, PretrainingOptions
+from yolo_fast.training.run_folder import BEST, Row
+
+SIZE = 224
+
+
+def pretrain(
+    data: str | Path | None = None,
+    model: str | None = None,
+    out: str | Path | None = None,
+    *,
+    weights: str | Path | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    skip_unreadable: bool = False,
+    device: str | torch.device | None = None,
+    workers: int | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> Result:
+    """Train the backbone of the network of this name on a folder of images a class. ``train`` takes its best.pt.
+
+    ``weights`` is a checkpoint or a darknet file to start from. ``options`` are the fields of ``PretrainingOptions``.
+    """
+    with machines.joined(device, workers, quiet) as machine:
+        start = run_folder.begin(
+            "pretrain", PretrainingOptions, data, model, out, resume, overwrite, options, machine
+        )
+        folders = load_folders(start.data, skip_unreadable=skip_unreadable)
+        machine.say(folders.summary())
+        first = start.last or _first_model(folders.names, model, weights, start.options)
+        task = Classification(folders, first, start.options, machine)
+        trainer = Trainer(task, machine)
+        folder = machine.on_leader(start.open)
+        history = trainer.run(folder)
+        accuracy = max(history, key=task.merit)["val_accuracy"]
+        machine.say(f"Saved {folder / BEST}: give it to train as --weights\naccuracy {accuracy:.4f}")
+        return Result(folder, history, accuracy, "val")
+
+
+def _first_model(
+    names: list[str], model: str | None, weights: str | Path | None, options: PretrainingOptions
+) -> Checkpoint:
+    torch.manual_seed(options.seed)
+    trained = None if weights is None else sources.load_weighted(model, weights, partial=True)
+    name, side = model or (trained.model if trained else DEFAULT_MODEL), options.size or SIZE
+    network = models.build_classifier(
+        name, len(names), image_size=(side, side), batch_norm=options.batch_norm
+    )
+    if trained is not None:
+        network.copy_weights(trained.network)
+    return Checkpoint(name, network, names)
+
+
+class Classification(Task):
+    job = "pretrain"
+
+    def __init__(
+        self, folders: ImageFolders, model: Checkpoint, options: PretrainingOptions, machine: Machine
+    ) -> None:
+        self.model, self.options, self.data_path, self.fingerprint = (
+            model,
+            options,
+            folders.path,
+            folders.fingerprint(),
+        )
+        self.source, self.count = Crops(folders.train), len(folders.train)
+        self._machine, self._held_out, self._loader = (
+            machine,
+            len(folders.val),
+            Loader(Crops(folders.val), machine.workers),
+        )
+        side, is_v2 = model.network.image_size[0], isinstance(models.NETWORKS[model.model].head, YOLOv2)
+        self._final_side = options.final_size or (2 * side if is_v2 else side)
+
+    def size(self, step: int, late: bool) -> tuple[int, int]:
+        return (self._final_side, self._final_side) if late else self.model.network.image_size
+
+    def loss(self, output: Any, batch: Batch, seen: int) -> tuple[Tensor, dict[str, Tensor]]:
+        return functional.cross_entropy(output, batch.targets.to(output.device, non_blocking=True)), {}
+
+    @torch.no_grad()
+    def validate(self, late: bool) -> Row:
+        machine, size, right = self._machine, self.size(0, late), 0
+        mine = range(machine.rank, self._held_out, machine.processes)
+        for images, labels in self._loader(
+            in_order(mine, self.options.batch_size // machine.processes, size)
+        ):
+            right += int(
+                (self.model.network(as_input(images, machine.device)).argmax(1).cpu() == labels).sum()
+            )
+        return {"size": size[0], "val_accuracy": sum(machine.gather(right)) / self._held_out}
+
+    def merit(self, row: Row) -> tuple[float, ...]:
+        return row["size"] == self._final_side, row["val_accuracy"]
