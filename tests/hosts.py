@@ -129,6 +129,36 @@ def calibrated(name, images):
     return model
 
 
+def stop_the_hosts_clock(monkeypatch):
+    """On a busy machine Ultralytics' NMS reaches its time limit, and leaves the remaining images empty."""
+    monkeypatch.setattr("ultralytics.utils.nms.time", SimpleNamespace(time=lambda: 0.0))
+
+
+def also_ask_the_host(model):
+    """A list that gets, for each batch that this ``YOLO`` trains on, its number of boxes, its loss, and the
+    host's loss on the same predictions. Call it after ``accelerate``."""
+    batches = []
+
+    def start(trainer):
+        net = getattr(trainer.model, "module", trainer.model)
+        host, usual = net.init_criterion(), net.loss
+
+        def loss(batch):
+            preds = net(batch["img"])
+            result = usual(batch, preds)
+            with torch.no_grad():
+                batches.append(
+                    (len(batch["cls"]), result[0].sum().item(), host(preds, batch)[0].sum().item())
+                )
+            return result
+
+        net.loss = loss
+        trainer.add_callback("on_train_epoch_end", lambda _: hasattr(host, "update") and host.update())
+
+    model.add_callback("on_train_start", start)
+    return batches
+
+
 def plain_yolov5_nms(prediction, conf=0.25, iou=0.45, classes=None, agnostic=False, multi_label=False, nm=0):
     """YOLOv5's procedure in PyTorch, an image at a time, on torchvision's NMS."""
     from torchvision.ops import box_convert, nms
@@ -177,7 +207,9 @@ def torchvision_model(name, size, classes=4):
     backbone.out_channels = [32] if name == "SSD" else 32
     sizes = {"min_size": size, "max_size": size}
     if name == "SSD":
-        model = detection.ssd.SSD(backbone, DefaultBoxGenerator([[2]], scales=[0.3, 0.5]), (size, size), classes)
+        model = detection.ssd.SSD(
+            backbone, DefaultBoxGenerator([[2]], scales=[0.3, 0.5]), (size, size), classes
+        )
     elif name == "FasterRCNN":
         anchors, pool = (
             AnchorGenerator([[16, 32]], [[1.0]]),

@@ -7,7 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hosts import crowded, target_rows, ultralytics_batch, ultralytics_model, ultralytics_preds
+from hosts import (
+    crowded,
+    stop_the_hosts_clock,
+    target_rows,
+    ultralytics_batch,
+    ultralytics_model,
+    ultralytics_preds,
+)
 
 from yolo_fast.adapters.ultralytics import DetectionLoss, non_max_suppression
 from yolo_fast.adapters.ultralytics.nms import CheckedNms
@@ -16,6 +23,11 @@ ultralytics = pytest.importorskip("ultralytics")
 host_loss = pytest.importorskip("ultralytics.utils.loss")
 host_nms = pytest.importorskip("ultralytics.utils.nms")
 pytest.importorskip("torchvision")  # without it the host's NMS is a loop of its own, with an unstable sort
+
+
+@pytest.fixture(autouse=True)
+def no_time_limit(monkeypatch):
+    stop_the_hosts_clock(monkeypatch)
 
 
 def inputs(model, boxes=5, seed=0):
@@ -209,6 +221,20 @@ def test_nms_equals_the_hosts(options, classes, extras):
     torch.testing.assert_close(ours, host_nms.non_max_suppression(prediction, **options), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("options", [{}, {"nc": 3, "multi_label": True}, {"end2end": True}], ids=str)
+def test_gradients_flow_through_the_kept_rows(options):
+    prediction = crowded(3, 50, 3, 2 if "nc" in options else 0)
+    prediction[1, 4:7] = 0
+    prediction = (prediction.mT if "end2end" in options else prediction).requires_grad_()
+    ours, theirs = (
+        torch.cat(nms(prediction, **options)) for nms in (non_max_suppression, host_nms.non_max_suppression)
+    )
+    weights = torch.randn(theirs.shape, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(*[(x, torch.autograd.grad(x, prediction, weights)) for x in (ours, theirs)])
+    with torch.no_grad():
+        assert torch.equal(torch.cat(non_max_suppression(prediction, **options)), theirs)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_nms_rounds_half_types_as_the_host_does(dtype):
     prediction = crowded(2, 60, 1, 2).to(dtype)
@@ -277,3 +303,21 @@ def test_a_call_that_ours_would_answer_differently_stays_with_the_host(edit, opt
         torch.testing.assert_close(checked(host, prediction, **options), host(prediction, **options))
     assert len(caplog.messages) == 1
     assert reason in caplog.text
+
+
+def test_one_check_serves_all_thresholds_even_if_the_first_lets_nothing_pass(caplog):
+    prediction, sizes = crowded(2, 50, 3), []
+
+    def stock(prediction, *args, **options):
+        sizes.append(len(prediction))
+        return host_nms.non_max_suppression(prediction, *args, **options)
+
+    def edited(prediction, *args, **options):
+        return [rows[::2] for rows in stock(prediction, *args, **options)]
+
+    for host, calls in ((stock, [1, 1]), (edited, [1, 1, 2, 2, 2])):
+        checked, expected = CheckedNms(), [host(prediction, conf) for conf in (1.0, 0.5, 0.1)]
+        sizes.clear()
+        torch.testing.assert_close([checked(host, prediction, conf) for conf in (1.0, 0.5, 0.1)], expected)
+        assert sizes == calls
+    assert len(caplog.messages) == 1

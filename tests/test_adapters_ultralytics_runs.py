@@ -1,8 +1,9 @@
 """``accelerate`` in real, short Ultralytics runs."""
 
+import datetime
 import functools
 import os
-import subprocess
+import socket
 import sys
 
 import hosts
@@ -28,6 +29,7 @@ def keep_the_process_as_it_was(monkeypatch, tmp_path):
     environment, threads = dict(os.environ), torch.get_num_threads()
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     monkeypatch.chdir(tmp_path)
+    hosts.stop_the_hosts_clock(monkeypatch)
     yield
     assert torch.get_num_threads() == threads
     torch.use_deterministic_algorithms(False)
@@ -126,26 +128,46 @@ def test_a_resumed_run_keeps_our_loss_and_the_schedule_of_the_branches(made_up, 
     assert not needs_yolo_fast(resumed.trainer.best)
 
 
-def test_the_process_that_a_multi_gpu_run_starts_uses_our_loss(made_up, tmp_path):
+def test_two_processes_train_with_our_loss_though_one_has_no_boxes(images, tmp_path, monkeypatch):
     pytest.importorskip("cloudpickle")
-    from ultralytics.utils import dist
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
 
-    def hand_over(trainer):
-        script = dist.generate_ddp_file(trainer)
-        done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=300)
-        dist.ddp_cleanup(trainer, script)
-        assert "criterion: yolo_fast.adapters" in done.stdout, done.stderr
-        raise KeyboardInterrupt
+    class OnTwoCpus(ultralytics.models.yolo.detect.DetectionTrainer):
+        """The host's own launch and loop, without the three places where it insists on GPUs."""
 
-    def report(trainer):
-        print("criterion:", type(trainer.model.criterion).__module__)
-        sys.exit()
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.world_size, self.ddp = 2, "LOCAL_RANK" not in os.environ
 
-    model = accelerate(YOLO("yolov8n.yaml"))
-    model.add_callback("on_train_batch_end", report)
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(model.task_map["detect"]["trainer"], "train", hand_over)
-        model.train(**TRAIN, data=made_up, project=str(tmp_path))
+        def _setup_ddp(self):
+            torch.set_num_threads(1)
+            torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(minutes=5))
+            wrapper = torch.nn.parallel.DistributedDataParallel
+            wrap = wrapper.__init__
+            wrapper.__init__ = lambda self, model, device_ids, **options: wrap(self, model, **options)
+
+        def final_eval(self):
+            report = {
+                "ours": is_ours(self.model.module) and is_ours(self.ema.ema),
+                "nms": type(self.validator.postprocess).__module__,
+                "weights": torch.nn.utils.parameters_to_vector(self.model.parameters()).detach(),
+                "batches": batches,
+            }
+            torch.save(report, tmp_path / f"{torch.distributed.get_rank()}.pt")
+
+    model, labels = accelerate(YOLO("yolo26n.yaml")), hosts.target_rows(1, 3, 80)[:, 1:].split([3, 0, 0, 0])
+    batches = hosts.also_ask_the_host(model)
+    data = write_data(tmp_path / "data", images, labels)
+    model.train(OnTwoCpus, **TRAIN, data=data, project=str(tmp_path), mosaic=0.0)
+
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert torch.equal(first["weights"], second["weights"])
+    for report in (first, second):
+        assert (report["ours"], report["nms"]) == (True, "yolo_fast.adapters.hosts")
+    boxes, ours, theirs = zip(*first["batches"], *second["batches"], strict=True)
+    assert sorted(map(bool, boxes)) == [False, False, True, True]
+    assert ours == pytest.approx(theirs, rel=1e-4)
+    assert not needs_yolo_fast(model.trainer.last)
 
 
 @pytest.mark.parametrize("name", ["yolov8n.yaml", "yolo26n.yaml"])
@@ -156,6 +178,7 @@ def test_validation_gives_the_hosts_map(name, images, tmp_path, nms_calls):
     options = QUIET | {
         "data": write_data(tmp_path / "data", images, labels),
         "rect": False,
+        "conf": 0.005,
         "project": str(tmp_path),
     }
     expected = model.val(**options).results_dict

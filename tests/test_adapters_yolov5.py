@@ -108,6 +108,16 @@ def test_nms_follows_the_originals_procedure(conf, images, classes, masks, optio
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("images", [1, 3])
+def test_gradients_flow_through_the_kept_rows(images):
+    pytest.importorskip("torchvision")
+    prediction = hosts.crowded(images, 100, 4, 2).mT.requires_grad_()
+    ours, plain = (torch.cat(nms(prediction, nm=2)) for nms in (non_max_suppression, hosts.plain_yolov5_nms))
+    torch.testing.assert_close(
+        *[(x, torch.autograd.grad(x.square().sum(), prediction)) for x in (ours, plain)]
+    )
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_known_boxes_score_one_and_suppress(dtype):
     prediction = torch.tensor([[[10, 10, 8, 8, 0.5, 0, 1]], [[10, 10, 8, 8, 0.5, 0, 1]]], dtype=dtype)

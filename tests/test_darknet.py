@@ -61,15 +61,32 @@ def test_raw_heads_match_opencv(trained):
     torch.testing.assert_close(pred, expected, rtol=0, atol=1e-3)
 
 
+def opencv_rows(opencv):
+    """Normalised (cx, cy, w, h, objectness, scores), in the order of ``decode``."""
+    levels = torch.from_numpy(opencv["opencv_decoded"]).split([10 * 10 * 3, 20 * 20 * 3])
+    return torch.cat([level.unflatten(0, (-1, 3)).transpose(0, 1).flatten(0, 1) for level in levels])
+
+
+def as_opencv(boxes):
+    return torch.cat([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]], 1) / 320
+
+
 def test_decoded_boxes_match_opencv(trained):
     model, pred, opencv = trained
-    boxes, scores = (x[0] for x in ops.decode(pred, model.head))
-    levels = torch.from_numpy(opencv["opencv_decoded"]).split([10 * 10 * 3, 20 * 20 * 3])
-    rows = torch.cat([level.unflatten(0, (-1, 3)).transpose(0, 1).flatten(0, 1) for level in levels])
-    found = torch.cat([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]], 1) / 320
-    torch.testing.assert_close(found, rows[:, :4], rtol=0, atol=1e-3)
+    (boxes, scores), rows = (x[0] for x in ops.decode(pred, model.head)), opencv_rows(opencv)
+    torch.testing.assert_close(as_opencv(boxes), rows[:, :4], rtol=0, atol=1e-3)
     assert rows[:, 5:].max() > 0.5
     torch.testing.assert_close(scores * (scores > 0.2), rows[:, 5:], rtol=0, atol=1e-3)  # OpenCV's own cut
+
+
+def test_detections_match_opencv(trained):
+    model, pred, opencv = trained
+    rows = opencv_rows(opencv)
+    found = ops.detect(pred, model.head, score_threshold=0.2, iou_threshold=1, multi_label=True)
+    boxes, scores, labels, indices = (x[0, : found.counts[0]] for x in found[:4])
+    assert sorted(torch.stack([indices, labels], 1).tolist()) == rows[:, 5:].nonzero().tolist()
+    torch.testing.assert_close(as_opencv(boxes), rows[indices, :4], rtol=0, atol=1e-3)
+    torch.testing.assert_close(scores, rows[indices, 5 + labels], rtol=0, atol=1e-3)
 
 
 def test_heads_come_from_the_cfg(load):

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from yolo_fast import ops
 
+_FEW_ROWS = 1000  # up to this many an image, copying the padding costs less than cutting it off
+
 
 def check_thresholds(conf_thres: float, iou_thres: float) -> None:
     if not (0 <= conf_thres <= 1 and 0 <= iou_thres <= 1):
@@ -25,42 +27,66 @@ def wanted_classes(classes: Any, count: int) -> list[int] | None:
 def suppress(
     boxes: Tensor,  # [N, A, 4] centre-size
     scores: Tensor,  # [N, A, C]
-    extras: Tensor | None,  # [N, A, E]
+    extras: Tensor,  # [N, A, E]
     conf_thres: float,
     iou_thres: float,
     classes: Any,
     agnostic: bool,
     multi_label: bool,
     max_det: int,
-) -> tuple[Tensor, Tensor, list[int]]:
-    """Padded rows ``[N, K, 6 + E]`` of (x1, y1, x2, y2, score, class, extras), sources and counts."""
-    _, count, num_classes = scores.shape
-    if scores.dtype.itemsize < 4:  # the hosts compare in the scores' own type
+) -> tuple[list[Tensor], Tensor]:
+    """For each image, rows of (x1, y1, x2, y2, score, class, extras); and their padded sources ``[N, K]``."""
+    batch, count, num_classes = scores.shape
+    if scores.itemsize < 4:  # the hosts compare in the scores' own type
         conf_thres = torch.tensor(conf_thres, dtype=scores.dtype).item()
-    centres, sizes = boxes.chunk(2, 2)
-    # The corners keep the layout of the boxes: a transposing copy would cost more than the NMS.
-    corners = torch.empty_like(boxes)
-    low, high = corners.chunk(2, 2)
-    torch.sub(centres, sizes, alpha=0.5, out=low)
-    torch.add(centres, sizes, alpha=0.5, out=high)
+    differentiable = boxes.requires_grad and torch.is_grad_enabled()
+    corners = _corners(boxes, differentiable)
+    limit = min(int(max_det), count * num_classes if multi_label else count)
     found = ops.multiclass_nms(
         corners,
         scores,
         score_threshold=conf_thres,
         iou_threshold=iou_thres,
-        max_detections=min(int(max_det), count * num_classes if multi_label else count),
+        max_detections=limit,
         multi_label=bool(multi_label),
         class_agnostic=bool(agnostic),
         classes=wanted_classes(classes, num_classes),
     )
-    counts = found.counts.tolist()
-    parts = [found.boxes, found.scores.unsqueeze(2), found.labels.unsqueeze(2)]
-    if extras is not None:
-        most = max(counts, default=0)
-        sources = found.indices[:, :most, None].clamp(min=0).expand(-1, -1, extras.shape[2])
-        parts = [*(part[:, :most] for part in parts), extras.gather(1, sources).float()]
-    return torch.cat(parts, 2), found.indices, counts
+    counts, has_extras = found.counts.tolist(), extras.shape[2] > 0
+    most = max(counts, default=0)
+    if not most:
+        return no_rows(boxes, batch, extras.shape[2]), found.indices
+    parts = [found.boxes, found.scores, found.labels]
+    if differentiable or has_extras or limit > _FEW_ROWS:
+        parts = [part[:, :most] for part in parts]
+        sources = found.indices[:, :most, None].clamp(min=0)
+        if differentiable:
+            images = torch.arange(batch, device=boxes.device)[:, None]
+            parts[:2] = _gather(corners, sources), scores[images, sources[..., 0], parts[2]].float()
+        if has_extras:
+            parts.append(_gather(extras, sources))
+    parts[2] = parts[2].float()  # joining mixed types is slower
+    return unpad(torch.dstack(parts), counts), found.indices
+
+
+def no_rows(like: Tensor, batch: int, extras: int) -> list[Tensor]:
+    return [like.new_empty(0, 6 + extras, dtype=torch.float32)] * batch
 
 
 def unpad(padded: Tensor, counts: list[int]) -> list[Tensor]:
     return [padded[image, :count] for image, count in enumerate(counts)]
+
+
+def _corners(boxes: Tensor, differentiable: bool) -> Tensor:
+    centres, sizes = boxes.chunk(2, 2)
+    if differentiable:
+        return torch.cat([centres - sizes / 2, centres + sizes / 2], 2)
+    corners = torch.empty_like(boxes)  # in their layout: a transposing copy would cost more than the NMS
+    low, high = corners.chunk(2, 2)
+    torch.sub(centres, sizes, alpha=0.5, out=low)
+    torch.add(centres, sizes, alpha=0.5, out=high)
+    return corners
+
+
+def _gather(values: Tensor, sources: Tensor) -> Tensor:
+    return values.gather(1, sources.expand(-1, -1, values.shape[2])).float()

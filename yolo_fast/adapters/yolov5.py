@@ -97,17 +97,18 @@ def non_max_suppression(
 
     ``labels`` are boxes known beforehand, ``[n, 5]`` of (class, cx, cy, w, h) an image. They score 1.
     """
-    x = (prediction if isinstance(prediction, Tensor) else prediction[0]).detach()
+    x = prediction if isinstance(prediction, Tensor) else prediction[0]
     rows.check_thresholds(conf_thres, iou_thres)
     if x.dim() != 3 or x.shape[2] <= 5 + nm:
         raise ValueError(f"prediction must be [N, A, 5 + C + {nm}], got {list(x.shape)}")
     batch, _, channels = x.shape
 
     # Objectness rules out most boxes, whose other channels are then never read.
-    image, box = (x[..., 4] > conf_thres).nonzero(as_tuple=True)
-    if not len(box) and not any(map(len, labels)):
-        return list(x.new_zeros((batch, 0, 6 + nm), dtype=torch.float32))
-    x = x[image, box]
+    passing = x.select(2, 4).gt(conf_thres).nonzero()
+    if not passing.shape[0] and not any(map(len, labels)):
+        return rows.no_rows(x, batch, nm)
+    image, box = passing.unbind(1)
+    x = x[0].index_select(0, box) if batch == 1 else x[image, box]
     x[:, 5:].mul_(x[:, 4:5].clone())
     images = [x] if batch == 1 else list(x.split(image.bincount(minlength=batch).tolist()))
     for i, known in enumerate(labels):
@@ -116,7 +117,6 @@ def non_max_suppression(
             images[i] = torch.cat([images[i], torch.cat([known[:, 1:5], known[:, :1], ones], 1).to(x.device)])
     x = images[0].unsqueeze(0) if batch == 1 else pad_sequence(images, batch_first=True)
 
-    boxes, _, scores, masks = x.split([4, 1, channels - 5 - nm, nm], 2)
+    boxes, _, scores, masks = x.split_with_sizes([4, 1, channels - 5 - nm, nm], 2)
     options = conf_thres, iou_thres, classes, agnostic, multi_label, max_det
-    padded, _, counts = rows.suppress(boxes, scores, masks if nm else None, *options)
-    return rows.unpad(padded, counts)
+    return rows.suppress(boxes, scores, masks, *options)[0]

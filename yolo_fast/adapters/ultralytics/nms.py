@@ -42,14 +42,13 @@ def non_max_suppression(
     input is already rows, ``[N, K, 6 + E]``, and is only filtered. Rotated boxes go to the host's function.
     Otherwise ``max_time_img``, ``max_nms`` and ``max_wh`` do nothing: there is no time limit, cap or offset.
     """
-    x = _first(prediction).detach()
+    x = _first(prediction)
     rows.check_thresholds(conf_thres, iou_thres)
     if x.dim() != 3 or (x.shape[2] < 6 if end2end else x.shape[1] < 4 + max(nc, 1)):
         expected = "[N, K, 6 + E]" if end2end else f"[N, 4 + {nc or 'C'} + E, A]"
         raise ValueError(f"prediction must be {expected}, got {list(x.shape)}")
     if end2end:
-        kept = [_filter(image, conf_thres, classes)[:max_det] for image in x]
-        found = [image[indices].float() for image, indices in zip(x, kept, strict=True)]
+        found, kept = _filter(x, conf_thres, classes, max_det)
         return (found, kept) if return_idxs else found
     options = conf_thres, iou_thres, classes, agnostic, multi_label
     if rotated:
@@ -57,26 +56,25 @@ def non_max_suppression(
         return _host_for_rotated()(x, *options, **limits, nc=nc, rotated=True, return_idxs=return_idxs)
 
     nc = nc or x.shape[1] - 4
-    boxes, scores, extras = x.mT.split([4, nc, x.shape[1] - 4 - nc], 2)
-    padded, points, counts = rows.suppress(
-        boxes, scores, extras if extras.shape[2] else None, *options, max_det
-    )
-    found = rows.unpad(padded, counts)
+    boxes, scores, extras = x.mT.split_with_sizes([4, nc, x.shape[1] - 4 - nc], 2)
+    found, sources = rows.suppress(boxes, scores, extras, *options, max_det)
     if not return_idxs:
         return found
-    # The host marks an image without rows by a float [0, 1].
-    return found, [kept if len(kept) else padded.new_zeros(0, 1) for kept in rows.unpad(points, counts)]
+    kept = rows.unpad(sources, [len(image) for image in found])
+    none = x.new_empty(0, 1, dtype=torch.float32)  # how the host marks an image without rows
+    return found, [points if len(points) else none for points in kept]
 
 
 _SIGNATURE = inspect.signature(non_max_suppression)
 _SHARED_POSITIONS = 5  # after `prediction`; beyond them, releases order their parameters differently
+_USUAL = {"conf_thres": 0.25, "iou_thres": 0.45, "classes": None, "max_det": 300}
 
 
 class CheckedNms:
-    """Takes the host's calls of its NMS. Each set of options is compared with the host's answer once."""
+    """Takes the host's calls of its NMS. Each kind of call is compared with the host's answer once."""
 
     def __init__(self) -> None:
-        self._covered: dict[str, bool] = {}
+        self._covered: dict[tuple[Any, ...], bool] = {}
         self._said = False
 
     def __call__(self, host: Callable[..., Any], prediction: Any, *args: Any, **kwargs: Any) -> Any:
@@ -84,7 +82,8 @@ class CheckedNms:
         # Finished rows need no NMS. For exported models the host tells them only by their size.
         if kwargs.get("end2end") or shape[-1] == 6:
             return host(prediction, *args, **kwargs)
-        key = repr((shape[1], args, kwargs))
+        # Numbers are left out: a server may change its thresholds with every request.
+        key = (shape[1], *kwargs, *[v if type(v) is bool else type(v) for v in (*args, *kwargs.values())])
         if key not in self._covered:
             reason = _difference(host, shape[1], args, kwargs)
             self._covered[key] = reason is None
@@ -98,17 +97,19 @@ def _difference(host: Callable[..., Any], channels: int, args: Any, kwargs: dict
     """Why ours cannot answer this call, if it cannot."""
     if len(args) > _SHARED_POSITIONS or not kwargs.keys() <= _SIGNATURE.parameters.keys():
         return "it is called with options that we do not know"
-    options = _SIGNATURE.bind(None, *args, **kwargs).arguments
-    if options.get("rotated"):
+    given = _SIGNATURE.bind(None, *args, **kwargs).arguments
+    del given["prediction"]
+    if given.get("rotated"):
         return _ROTATED
-    count = min(options.get("nc") or channels - 4, 2000)  # beyond this the host's offsets round whole pixels
-    labels = {*range(min(count, 3)), *(rows.wanted_classes(options.get("classes"), count) or [])[:3]}
+    count = min(given.get("nc") or channels - 4, 2000)  # beyond this the host's offsets round whole pixels
+    labels = {*range(min(count, 3)), *(rows.wanted_classes(given.get("classes"), count) or [])[:3]}
     probe = probes.nms_batch(channels, sorted(labels))
-    ours, theirs = (function(probe.clone(), *args, **kwargs) for function in (non_max_suppression, host))
-    if options.get("return_idxs"):
-        ours, theirs = [*ours[0], *ours[1]], [*theirs[0], *theirs[1]]
-    if [x.tolist() for x in ours] != [x.tolist() for x in theirs]:
-        return "on a test batch it keeps other boxes than exact greedy NMS"
+    for options in (given, given | _USUAL):  # the given numbers may leave nothing to compare
+        ours, theirs = (function(probe.clone(), **options) for function in (non_max_suppression, host))
+        if options.get("return_idxs"):
+            ours, theirs = [*ours[0], *ours[1]], [*theirs[0], *theirs[1]]
+        if [x.tolist() for x in ours] != [x.tolist() for x in theirs]:
+            return "on a test batch it keeps other boxes than exact greedy NMS"
     return None
 
 
@@ -116,11 +117,16 @@ def _first(prediction: Any) -> Tensor:
     return prediction[0] if isinstance(prediction, list | tuple) else prediction
 
 
-def _filter(image: Tensor, conf_thres: float, classes: Any) -> Tensor:
-    passes = image[:, 4] > conf_thres
+def _filter(x: Tensor, conf_thres: float, classes: Any, max_det: int) -> tuple[list[Tensor], list[Tensor]]:
+    passes = x.select(2, 4) > conf_thres
     if classes is not None:
-        passes &= torch.isin(image[:, 5].long(), torch.as_tensor(classes, device=image.device))
-    return passes.nonzero().flatten()
+        passes &= torch.isin(x.select(2, 5).long(), torch.as_tensor(classes, device=x.device))
+    x, found, kept = x.float(), [], []
+    for image in range(x.shape[0]):
+        indices = passes[image].nonzero().view(-1)
+        kept.append(indices[:max_det] if indices.shape[0] > max_det else indices)
+        found.append(x[image].index_select(0, kept[-1]))
+    return found, kept
 
 
 @functools.cache
