@@ -1,4 +1,4 @@
-"""Seeded inputs for the losses, and the steps that are timed on them."""
+"""The steps that are timed for a loss, its floor and its peer."""
 
 import itertools
 import math
@@ -8,36 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from yolo_fast import YOLOv1, YOLOv5, YOLOv8, geometry
-
-
-def make_rows(batch, boxes, num_classes, device="cpu"):
-    """``boxes`` an image, sorted by image, inside it, with sides spread evenly in log from 0.03 to 0.6."""
-    generator = torch.Generator().manual_seed(0)
-    count = batch * boxes
-    size = 0.03 * 20 ** torch.rand(count, 2, generator=generator)
-    centre = size / 2 + (1 - size) * torch.rand(count, 2, generator=generator)
-    image = torch.arange(batch).repeat_interleave(boxes)
-    label = torch.randint(num_classes, (count,), generator=generator)
-    return torch.column_stack([image, label, centre, size]).to(device)
-
-
-def make_pred(head, batch, image_size, device="cpu"):
-    """Uniform outputs for YOLOv1 and normal logits for the rest. YOLOv8's scores start low, as in training."""
-    generator = torch.Generator().manual_seed(1)
-    grid, channels = geometry.of_image(head, batch, image_size), 5 + head.num_classes
-    if isinstance(head, YOLOv1):
-        return [torch.rand(geometry.encoded_shapes(head, grid)[0], generator=generator).to(device)]
-    if isinstance(head, YOLOv8):
-        shapes = [(batch, size, grid.boxes) for size in (4 * head.reg_max, head.num_classes)]
-    elif isinstance(head, YOLOv5):
-        shapes = [(batch, *level, channels) for level in grid.levels]
-    else:
-        shapes = [(batch, anchors * channels, rows, columns) for anchors, rows, columns in grid.levels]
-    pred = [torch.randn(shape, generator=generator).to(device) for shape in shapes]
-    if isinstance(head, YOLOv8):
-        pred[1] -= 4
-    return pred
+from yolo_fast import geometry
 
 
 def training_step(loss_of, pred):

@@ -4,9 +4,10 @@ from functools import partial
 
 import pytest
 import torch
-from batches import assert_same_step, make_pred, make_rows, training_step, ultralytics_loss, zeroing
+from batches import assert_same_step, training_step, ultralytics_loss, zeroing
 
 from yolo_fast import YOLOX, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, ops, reference
+from yolo_fast.samples import make_pred, make_rows
 
 ON_A_GPU = ["triton", "yolo_fast, CUDA graph"]
 DARKNET = ["yolo_fast", "eager", "torch.compile", "floor", *ON_A_GPU]

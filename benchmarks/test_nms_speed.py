@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from batches import make_pred
 from nms_peers import LIST_PEERS, OPERATORS, Prepared, batch_peer, need, passing
 from nms_scenes import SCENES, batch, scene
 
 from yolo_fast import YOLOX, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, ops, reference
+from yolo_fast.samples import make_pred
 
 OURS, TRITON, GRAPH, FLOOR = "yolo_fast", "triton", "yolo_fast, CUDA graph", "floor: reading the scores"
 BOTH_PATHS = ["torchvision, by offsets", "torchvision, by class"]

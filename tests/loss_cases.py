@@ -88,16 +88,7 @@ def over_heads(*names):
 
 
 def shapes(head, batch, size=SIZE):
-    found = geometry.of_image(head, batch, size)
-    if isinstance(head, YOLOv1):
-        return geometry.encoded_shapes(head, found)
-    if isinstance(head, YOLOv8):
-        return [(batch, 4 * head.reg_max, found.boxes), (batch, head.num_classes, found.boxes)]
-    if isinstance(head, YOLOv5):
-        return [(batch, *level, 5 + head.num_classes) for level in found.levels]
-    return [
-        (batch, anchors * (5 + head.num_classes), rows, columns) for anchors, rows, columns in found.levels
-    ]
+    return geometry.predicted_shapes(head, geometry.of_image(head, batch, size))
 
 
 def random_pred(head, batch=2, size=SIZE, seed=0):

@@ -76,10 +76,7 @@ def of_prediction(head: Head, shapes: Sequence[Shape], image_size: Shape | None)
         if isinstance(head, YOLOv1):
             _check_v1(head, geometry.batch, shapes, "pred")
         else:
-            sizes = [
-                (geometry.batch, channels, geometry.boxes)
-                for channels in (4 * head.reg_max, head.num_classes)
-            ]
+            sizes = predicted_shapes(head, geometry)
             _check_shapes(f"pred for YOLOv8 at image_size {geometry.image_size}", shapes, sizes)
         return geometry
 
@@ -115,10 +112,22 @@ def of_encoding(head: Head, batch: int, image_size: Shape | None) -> Geometry:
     return of_image(head, batch, image_size)
 
 
+def predicted_shapes(head: Head, geometry: Geometry) -> list[tuple[int, ...]]:
+    """The shapes of ``pred``."""
+    batch, channels = geometry.batch, 5 + head.num_classes
+    if isinstance(head, YOLOv1):
+        return [_v1_shapes(head, batch)[0]]
+    if isinstance(head, YOLOv8):
+        return [(batch, size, geometry.boxes) for size in (4 * head.reg_max, head.num_classes)]
+    if isinstance(head, YOLOv5):
+        return [(batch, *level, channels) for level in geometry.levels]
+    return [(batch, level.anchors * channels, level.rows, level.columns) for level in geometry.levels]
+
+
 def encoded_shapes(head: Head, geometry: Geometry) -> list[tuple[int, ...]]:
     """The shapes of what ``encode_targets`` gives."""
     if isinstance(head, YOLOv1):
-        return [_v1_shapes(head, geometry.batch)[0]]
+        return predicted_shapes(head, geometry)
     return [
         (geometry.batch, level.rows, level.columns, level.anchors * (5 + head.num_classes))
         for level in geometry.levels

@@ -1,0 +1,110 @@
+"""Which backend runs, what is said when one cannot, and ``yolo-fast check``."""
+
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+
+from yolo_fast import YOLOv1, YOLOv8, backends, check, ops, reference
+from yolo_fast.backends import native, sources
+from yolo_fast.samples import make_pred, make_rows
+
+GPU = torch.device("cuda", 0)
+
+
+def missing(cause):
+    def load(device):
+        raise backends.Unavailable(cause)
+
+    return load
+
+
+@pytest.fixture(autouse=True)
+def warn_afresh():
+    backends._warn_once.cache_clear()
+
+
+def test_without_kernels_the_reference_runs_after_one_warning(replace_loader):
+    replace_loader("cpu", missing("no module today"))
+    pred, rows = make_pred(YOLOv1(), 2, (448, 448)), make_rows(2, 3, 20)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert ops.yolo_loss(pred, rows) == reference.yolo_loss(pred, rows)
+        assert ops.nms(torch.ones(2, 4), torch.ones(2), 0.5).tolist() == [0, 1]
+        ops.yolo_loss(make_pred(YOLOv8(), 2, (32, 32)), rows, YOLOv8(), image_size=(32, 32))
+    assert ["no module today" in str(warning.message) for warning in caught] == [True]
+
+
+def test_a_backend_asked_for_by_name_never_falls_back(replace_loader):
+    replace_loader("cpu", missing("no module today"))
+    with pytest.raises(RuntimeError, match=r"backend='cpu' cannot run: no module today"):
+        ops.nms(torch.ones(2, 4), torch.ones(2), 0.5, backend="cpu")
+    with pytest.raises(RuntimeError, match="needs tensors on a cuda device"):
+        ops.nms(torch.ones(2, 4), torch.ones(2), 0.5, backend="cuda")
+    with pytest.raises(ValueError, match="backend must be None or one of"):
+        ops.nms(torch.ones(2, 4), torch.ones(2), 0.5, backend="gpu")
+
+
+def test_triton_runs_where_the_cuda_module_has_no_code_for_the_gpu(replace_loader):
+    pytest.importorskip("triton")
+
+    class NoImage(native.CudaKernels):
+        def run(self, kernel, *arguments):
+            raise RuntimeError("CUDA: no kernel image is available for execution on the device")
+
+    replace_loader("cuda", lambda device: NoImage(None, device))
+    assert backends.kernels(None, GPU).name == "triton"
+    with pytest.raises(backends.Unavailable, match="no kernel image"):
+        backends.kernels("cuda", GPU)
+    with pytest.warns(RuntimeWarning, match="no kernel image.*no Triton kernel"):
+        assert backends.runs_reference(None, GPU, False, in_triton=False)
+
+
+def test_a_module_that_was_not_built_is_named():
+    with pytest.raises(backends.Unavailable, match="the riscv module was not built"):
+        native.load("riscv")
+
+
+def test_a_stale_build_raises_with_the_command(monkeypatch):
+    if not sources.CSRC.exists():
+        pytest.skip("needs a checkout")
+    monkeypatch.setattr(sources, "source_hash", lambda: "edited")
+    with pytest.raises(RuntimeError, match="Rebuild them: pip install -e"):
+        backends.load("cpu", torch.device("cpu"))
+
+
+def test_importing_loads_nothing_heavy():
+    script = (
+        "import sys, torch; before = set(sys.modules); import yolo_fast;"
+        "print(*{name.split('.')[0] for name in set(sys.modules) - before} - set(sys.stdlib_module_names))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["yolo_fast"]
+
+
+def test_check_passes_and_names_every_backend(capsys):
+    assert check.run() == 0
+    lines = capsys.readouterr().out.splitlines()[1:]
+    assert {line.split()[0].rstrip(":") for line in lines} == set(backends.NAMES)
+    assert "agrees" in lines[0]
+
+
+def test_check_finds_a_wrong_kernel(replace_loader, capsys):
+    class Wrong(native.CpuKernels):
+        def run(self, kernel, *arguments):
+            result = super().run(kernel, *arguments)
+            if kernel == "loss_backward":
+                arguments[-1][0].mul_(1.01)
+            return result
+
+    replace_loader("cpu", lambda device: Wrong(native.load(native.instruction_sets()[-1])))
+    assert check.run() == 1
+    faults = [line.split(":")[0].strip() for line in capsys.readouterr().out.splitlines() if line[0] == " "]
+    assert faults == [f"yolo_loss, YOLO{name}" for name in ("v1", "v2", "v3", "v5", "v8", "X")]
+
+
+def test_check_says_why_a_backend_is_missing(replace_loader, capsys):
+    replace_loader("cpu", missing("no module today"))
+    assert check.run() == 0
+    assert "missing, because no module today" in capsys.readouterr().out
