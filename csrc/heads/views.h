@@ -44,8 +44,7 @@ struct Cursor {
 
   // The same for those cells whose mark is above 0.
   YF_INLINE void prefetch_marked(const int32_t* marks, int32_t cells, int64_t channels) const {
-    if constexpr (!kPrefetches) return;
-    for (int32_t i = 0; i < cells; i += kLanes) {
+    for (int32_t i = 0; kPrefetches && i < cells; i += kLanes) {
       const Mask marked = yf::load(marks + i, first_lanes(cells - i)) > 0;
       if (!any(marked)) continue;
       if (step == 1) {
