@@ -2,13 +2,14 @@
 
 import argparse
 import importlib
-import importlib.metadata
+import io
 import json
 import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from yolo_fast import backends, models, training
@@ -39,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and give its exit status. Bad input gets a message, not a traceback."""
     arguments = vars(_parser().parse_args(argv))
     command = arguments.pop("command")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class name that the terminal lacks must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
@@ -84,9 +87,7 @@ def _detect(**arguments: Any) -> int:
     for error in errors:
         _tell(f"error: {error}")
     count = sum(len(record["detections"]) for record in records)
-    print(
-        f"{count} objects in {len(records) - len(errors)} images: see {os.path.join(arguments['out'], RESULTS)}"
-    )
+    print(f"{count} objects in {len(records) - len(errors)} images: see {Path(arguments['out'], RESULTS)}")
     return int(bool(errors))
 
 

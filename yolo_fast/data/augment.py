@@ -82,7 +82,7 @@ class Augmentation:
         return boxes[keep], scene.labels[keep]
 
     def _colours(self, random: np.random.Generator) -> tuple[float, ...]:
-        """Hue, saturation and exposure as one 3 x 4 matrix on RGB, which takes a single pass over the pixels."""
+        """Hue, saturation and exposure as one 3 x 4 matrix on RGB: a single pass over the pixels."""
         angle = 2 * math.pi * random.uniform(-self.hue, self.hue)
         cos, sin = _factor(self.saturation, random) * np.array([math.cos(angle), math.sin(angle)])
         matrix = (

@@ -89,7 +89,7 @@ class Scenes(Source):
 
 
 class Loader:
-    """Makes a source's batches in ``workers`` processes, which last from one call to the next, or in this one."""
+    """Makes a source's batches in ``workers`` processes, which last from call to call, or in this one."""
 
     def __init__(self, source: Source, workers: int, pin_memory: bool = False) -> None:
         self._orders: list[Order] = []
@@ -135,7 +135,7 @@ def in_order(indices: Sequence[int], batch_size: int, size: tuple[int, int]) -> 
 
 
 def shuffled(count: int, batch_size: int, seed: int, epoch: int) -> np.ndarray:
-    """An epoch as ``[steps, batch_size, 2]`` of (image, position). The last batch is filled from the first."""
+    """An epoch as ``[steps, batch_size, 2]`` of (image, position). The first batch fills up the last."""
     steps = -(-count // batch_size)
     images = np.resize(np.random.default_rng([seed, epoch]).permutation(count), steps * batch_size)
     return np.column_stack([images, np.arange(len(images))]).reshape(steps, batch_size, 2)

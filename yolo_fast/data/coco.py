@@ -21,13 +21,13 @@ def read(root: Path, files: list[Path], jsons: list[Path]) -> Labels:
     else:
         splits = dict.fromkeys(jsons, "train")
     images = disk.images_among(files)
-    for file, split in splits.items():
+    for file, split in sorted(splits.items(), key=lambda item: item[1] != "train"):  # its order of classes
         document = parse(file)
         if document is None or (split is None and "train" in splits.values()):
             labels.note("JSON files that are no split's COCO boxes, dropped", file)
             continue
         names, entries = contents(document, file, labels)
-        labels.names += [name for name in names if name not in set(labels.names)]
+        labels.names = list(dict.fromkeys(labels.names + names))
         finder = _Finder(file, split, root, images)
         for entry in entries:
             with labels.reading():

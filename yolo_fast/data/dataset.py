@@ -93,12 +93,12 @@ def clean_name(name: str) -> str:
 
 
 def name_key(name: str) -> str:
-    """What two spellings of one class share. Single letters keep their case: "A" and "a" may be two classes."""
+    """What two spellings of a class share. A single letter keeps its case: "A" and "a" may be two."""
     return name if len(name) == 1 else name.casefold()
 
 
 def match_names(names: Sequence[str], others: Sequence[str]) -> np.ndarray:
-    """For each name, its position in ``others``, or -1. The same spelling comes before another letter case."""
+    """For each name, its position in ``others``, or -1. The same spelling beats another letter case."""
     exact = {clean_name(name): at for at, name in reversed(list(enumerate(others)))}
     alike = {name_key(name): at for name, at in exact.items()}
     return np.array(

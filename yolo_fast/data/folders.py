@@ -42,7 +42,7 @@ class ImageFolders(NamedTuple):
 
 
 def load_folders(path: str | Path, *, skip_unreadable: bool = False) -> ImageFolders:
-    """Read ``path/CLASS/*.jpg``, or ``path/train/CLASS`` and ``path/val/CLASS``. Each image is decoded once."""
+    """Read ``path/CLASS/*.jpg``, or ``path/train/CLASS`` and ``path/val/CLASS``, and check each image."""
     path = Path(path).expanduser().absolute()
     if not path.is_dir():
         raise DataError(f"{path}: no such folder")

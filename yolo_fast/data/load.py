@@ -58,7 +58,7 @@ def refuse_unreadable(path: Path, problems: list[str]) -> None:
 
 
 def draw_validation(paths: list[Path], least: int) -> set[Path]:
-    """Choose by a hash of the files' names: the same in every format, and nearly so after images are added."""
+    """By a hash of the files' names: the same in every format, and nearly so after images are added."""
     ranked = sorted(paths, key=lambda path: hashlib.sha256(os.fsencode(path.stem)).digest())
     return set(ranked[: max(least, round(VALIDATION_SHARE * len(paths)))])
 
@@ -67,13 +67,13 @@ def _read_labels(path: Path) -> Labels:
     if not path.exists():
         raise DataError(f"{path}: no such folder or file")
     if path.suffix.lower() in (".yaml", ".yml") and path.is_file():
-        return yolo.read(path.parent, disk.walk(path.parent), path)
+        return yolo.read(path.parent, path)
     if path.suffix.lower() == ".json" and path.is_file():
         root = path.parent.parent if disk.is_role(path.parent.name) else path.parent
         return coco.read(root, disk.walk(root), [path])
     files = disk.walk(path) if path.is_dir() else []
     if config := _find_config(path, files):
-        return yolo.read(path, files, config)
+        return yolo.read(path, config)
     images = disk.Index(disk.images_among(files))
     xmls = disk.with_suffix(files, ".xml")
     jsons = [file for file in disk.with_suffix(files, ".json") if not images.partner(file)]
@@ -83,7 +83,7 @@ def _read_labels(path: Path) -> Labels:
     if jsons and (not has_texts or any(file.name.lower().startswith("instances") for file in jsons)):
         return coco.read(path, files, jsons)
     if has_texts:
-        return yolo.read(path, files, None)
+        return yolo.read(path, None)
     if xmls:
         return voc.read(path, files)
     raise DataError(
@@ -159,7 +159,7 @@ def _sample(
             labels.note(reason, entry.image)
     if not entry.objects:
         labels.note("background images, without boxes", entry.image)
-    kept = [item for item, stays in zip(entry.objects, keep, strict=True) if stays]
+    kept = [item for item, stays in zip(entry.objects, keep.flat, strict=True) if stays]
     return Sample(
         entry.image,
         size,

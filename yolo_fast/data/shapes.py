@@ -11,7 +11,7 @@ NAMES = ("circle", "square", "triangle")
 def write_shapes(
     folder: str | Path, *, train: int = 800, val: int = 64, test: int = 200, size: int = 128
 ) -> Path:
-    """Write so many images a split into ``folder``, in YOLO form, and return it. They are the same each time."""
+    """Write so many images a split into ``folder``, in YOLO form, the same each time, and return it."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "classes.txt").write_text("\n".join(NAMES))

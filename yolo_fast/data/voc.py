@@ -99,7 +99,7 @@ def _image_sets(files: list[Path]) -> dict[Path, dict[str, list[str]]]:
 
 
 def _settle_names(labels: Labels) -> None:
-    """VOC has no list of classes, so names were typed: those that differ in case take the commonest spelling."""
+    """VOC's names are typed for each box. Those that differ in case take the commonest spelling."""
     counts = Counter(item.name for entry in labels.entries for item in entry.objects)
     spelling: dict[str, str] = {}
     for name, _ in counts.most_common():

@@ -1,4 +1,4 @@
-"""YOLO: a text file an image, of ``class cx cy w h`` in fractions of the image, with or without a data.yaml."""
+"""YOLO: a text file an image, of ``class cx cy w h`` in fractions of it, with or without a data.yaml."""
 
 import os
 from pathlib import Path
@@ -9,28 +9,33 @@ from yolo_fast.data.labels import Entry, Labels, Object, number
 from yolo_fast.extras import require
 
 MAX_CLASSES = 100_000
+MAX_YAML_BYTES = 2 * 2**20
 
 _NAME_FILES = ("classes.txt", "_darknet.labels")
 _SPLIT_KEYS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
-def read(root: Path, files: list[Path], config: Path | None) -> Labels:
+def read(root: Path, config: Path | None) -> Labels:
     """The data set under ``root``. ``config`` is its YAML file, which may point elsewhere."""
     labels = Labels("YOLO")
     settings = _read_config(config) if config else {}
     images = _configured_images(config, settings, labels) if config else []
     if images:
-        texts = _label_files({image.parent for image, _ in images})
+        files = _files_around({image.parent for image, _ in images})
     else:
-        texts = disk.with_suffix(files, ".txt")
+        files = disk.walk(root)
         images = _found_images(root, files, labels)
-    names = _configured_names(config, settings) if config else _found_names(files)
+    texts = disk.with_suffix(files, ".txt")
+    names = (config and _configured_names(config, settings)) or _found_names(files)
+    columns = 5 if "kpt_shape" in settings else None  # keypoints follow the box, and would pass for a polygon
     index = disk.Index(texts)
     paired = {image: index.partner(image) for image in [*disk.images_among(files), *dict(images)]}
     for image, split in images:
         with labels.reading():
             text = paired[image]
-            labels.entries.append(Entry(image, split, objects(text, names) if text else [], normalised=True))
+            labels.entries.append(
+                Entry(image, split, objects(text, names, columns) if text else [], normalised=True)
+            )
     places = {disk.place(image.parent) for image, _ in images}
     for text in sorted(set(texts) - set(paired.values())):
         is_list = text.name.lower() in _NAME_FILES or disk.split_named(text.stem)
@@ -43,12 +48,12 @@ def read(root: Path, files: list[Path], config: Path | None) -> Labels:
     return labels
 
 
-def objects(path: Path, names: list[str] | None) -> list[Object]:
-    """A label file's boxes. A polygon gives its bounding box. Without ``names``, a class is named by its number."""
+def objects(path: Path, names: list[str] | None, columns: int | None = None) -> list[Object]:
+    """A label file's boxes, or its polygons' bounds. Without ``names``, a class is named by its number."""
     found = []
     for line_number, line in disk.read_lines(path):
         where = f"{path}, line {line_number}"
-        words = line.partition("#")[0].split()
+        words = line.partition("#")[0].split()[:columns]
         if not words:
             continue
         if len(words) < 5 or len(words) % 2 == 0:
@@ -74,7 +79,7 @@ def objects(path: Path, names: list[str] | None) -> list[Object]:
 
 def _read_config(path: Path) -> dict[str, object]:
     yaml = require("yaml", f"reading {path.name}")
-    text = disk.decode(path, disk.read_bytes(path))
+    text = disk.decode(path, disk.read_bytes(path, MAX_YAML_BYTES))
     try:
         # BaseLoader builds only strings, lists and dicts, so classes named "no" or "007" stay as written.
         settings = yaml.load(text, yaml.BaseLoader)
@@ -145,18 +150,18 @@ def _configured_images(config: Path, settings: dict[str, object], labels: Labels
 
 
 def _locate(entry: str, bases: list[Path]) -> Path | None:
-    """Where a path points. Exports often keep a stray ``../`` or their author's folders, so tails are tried too."""
-    parts = disk.as_path(entry).parts
+    """Where a path or its tail points: exports often keep a stray ``../`` or their author's folders."""
+    parts = list(disk.as_path(entry).parts)
     inside = [part for part in parts if part not in ("..", "/")]
     # "../train/images" means this data set's own folder, even if a neighbour has one of that name.
-    tails = [inside, parts] if parts[:1] == ("..",) else [parts]
+    tails = [inside, parts] if parts[:1] == [".."] else [parts]
     tails += [inside[start:] for start in range(max(0, len(inside) - 8), len(inside) - 1)]
     paths = (Path(os.path.normpath(base.joinpath(*tail))) for tail in tails for base in bases)
     return next((path for path in paths if os.path.exists(path)), None)
 
 
-def _label_files(folders: set[Path]) -> list[Path]:
-    """The text files in these image folders, and in their twins under ``labels``."""
+def _files_around(folders: set[Path]) -> list[Path]:
+    """The files in these image folders, and in their twins under ``labels``."""
     twins = set(folders)
     for folder in folders:
         role = next((parent for parent in [folder, *folder.parents] if disk.is_role(parent.name)), None)
@@ -164,11 +169,7 @@ def _label_files(folders: set[Path]) -> list[Path]:
             siblings = (path for path in role.parent.iterdir() if disk.is_role(path.name))
             twins.update(sibling / folder.relative_to(role) for sibling in siblings)
         twins.add(folder / "labels")
-    return [file for twin in sorted(twins) if twin.is_dir() for file in _texts_in(twin)]
-
-
-def _texts_in(folder: Path) -> list[Path]:
-    return [file for file in disk.with_suffix(sorted(folder.iterdir()), ".txt") if file.name[0] != "."]
+    return [file for twin in sorted(twins) if twin.is_dir() for file in sorted(twin.glob("[!.]*"))]
 
 
 def _found_images(root: Path, files: list[Path], labels: Labels) -> list[tuple[Path, str]]:

@@ -120,7 +120,7 @@ _TINY_V3 = [
 ]
 # The small networks are shaped for a CPU: few channels at high resolution, and no depthwise convolutions.
 _SMALL_BACKBONE = [
-    Conv(16, stride=2), Conv(32, stride=2), *_light_stage(48), Mark("p3"), *_light_stage(96), Mark("p4"),
+    Conv(32, 6, 4, padding=1), *_light_stage(48), Mark("p3"), *_light_stage(96), Mark("p4"),
     *_light_stage(192), BACKBONE,
 ]
 _SMALL_V1 = [*_SMALL_BACKBONE, *_top_down(96, "p4"), Conv(96), *output()]

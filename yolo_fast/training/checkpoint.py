@@ -1,7 +1,8 @@
 """Checkpoints: plain data and tensors, which ``torch.load(weights_only=True)`` opens.
 
 Version 1 is a dict of ``format_version``, ``model`` (its name), ``network`` (``Network.describe()``, with the
-head), ``names``, ``weights``, ``trained_on``, and ``training``, which is None but in a run's last.pt. Every later release reads it.
+head), ``names``, ``weights``, ``trained_on``, and ``training``, which is None but in a run's last.pt.
+Every later release must read it.
 """
 
 import io
@@ -81,7 +82,7 @@ def load(path: str | Path) -> Checkpoint:
 
 
 def is_checkpoint(path: str | Path) -> bool:
-    """Whether a file's name or first bytes say so. Darknet's files have many endings, such as ``.conv.74``."""
+    """Whether a file's name or first bytes say so. Darknet's have many endings, such as ``.conv.74``."""
     if Path(path).suffix.lower() in (".pt", ".pth"):
         return True
     with open(path, "rb") as file:

@@ -30,7 +30,7 @@ def demo(
     backend: str | None = None,
     device: str | torch.device | None = None,
 ) -> Result:
-    """Print the speed-ups, then train ``yolov1-small`` on circles, squares and triangles. It needs no files."""
+    """Print the speed-ups, then train ``yolov1-small`` on circles, squares and triangles."""
     rows = [["", "reference", "kernel", "speed-up"]]
     for name, (slow, fast) in time_ops(machine.local(device).device, backend).items():
         rows.append([name, f"{slow * 1e6:,.0f} us", f"{fast * 1e6:,.0f} us", f"{slow / fast:.1f}x"])

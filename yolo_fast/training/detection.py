@@ -47,8 +47,8 @@ def train(
 ) -> Result:
     """Train a detector, save it into ``out``, and score best.pt on the test split, or else on validation.
 
-    ``model`` is a network's name, a darknet .cfg or a ``Network``, which is copied. ``weights`` is a checkpoint,
-    of a detector or a classifier, or a darknet file. ``options`` are the fields of ``DetectionOptions``.
+    ``model`` is a network's name, a darknet .cfg or a ``Network``, which is copied. ``weights`` is a
+    checkpoint, of a detector or a classifier, or a darknet file. ``options`` are in ``DetectionOptions``.
     """
     with machines.joined(device, workers, quiet) as machine:
         start = run_folder.begin(

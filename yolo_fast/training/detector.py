@@ -117,7 +117,7 @@ def detect_files(
     quiet: bool = False,
     **nms_options: Any,
 ) -> list[dict[str, Any]]:
-    """Write into ``out`` a picture of each image (or folder's images) and detections.json, and give its records.
+    """Write a picture for each image, or a folder's, and detections.json into ``out``. Gives its records.
 
     An unreadable image gets a record with an ``error``, and stops no other.
     """

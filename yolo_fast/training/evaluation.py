@@ -55,7 +55,7 @@ class Examiner:
         to_data, machine = match_names(detector.names, self._names), self._machine
         if (to_data < 0).all():
             raise ValueError(
-                f"the model and the data share no class name: the model has {', '.join(detector.names):.100}; "
+                f"no class name is shared: the model has {', '.join(detector.names):.100}; "
                 f"the data has {', '.join(self._names):.100}. Give the model's with --names"
             )
         classes = np.flatnonzero(to_data >= 0).tolist() if (to_data < 0).any() else None
@@ -85,7 +85,8 @@ def evaluate(
     """VOC and COCO AP as plain data, overall and for each class. Classes are matched by name.
 
     ``split`` defaults to test, else validation. Data without splits of its own is taken whole, unless the
-    detector was trained on it. A class that the model lacks scores 0. Without the ``train`` extra, the COCO figures are None.
+    detector was trained on it. A class that the model lacks scores 0.
+    Without the ``train`` extra, the COCO figures are None.
     """
     if batch_size < 1:
         raise ValueError(f"batch_size must be 1 or more, got {batch_size}")

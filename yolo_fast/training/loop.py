@@ -73,9 +73,7 @@ class Trainer:
     def __init__(self, task: Task, machine: Machine) -> None:
         self.task, self.machine, self.options = task, machine, task.options
         if self.options.batch_size % machine.processes:
-            raise ValueError(
-                f"batch_size {self.options.batch_size} must be a multiple of the {machine.processes} processes"
-            )
+            raise ValueError(f"batch_size must be a multiple of the {machine.processes} processes")
         self.network = task.model.network.to(machine.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.dtype = machine.dtype(self.options.precision)
         self.optimiser = Optimiser(self.network, self.options, self.dtype)
@@ -83,7 +81,7 @@ class Trainer:
         if state := task.model.training:
             if task.model.trained_on != task.fingerprint:
                 raise ValueError(
-                    f"{task.data_path} is not the data that this run began with: start a new run with --weights"
+                    f"{task.data_path} is not the data that this run began with: start anew, with --weights"
                 )
             self.optimiser.load_state_dict(state["optimiser"])
             self.history = state["history"]
@@ -188,7 +186,7 @@ class Trainer:
         return means.tolist()
 
     def _save(self, out: Path) -> None:
-        """last.pt goes last: if a run is cut off before that, it repeats the epoch and writes the rest again."""
+        """last.pt goes last: a run that is cut off before it repeats the epoch, and the other files."""
         task, history = self.task, self.history
         model = task.model._replace(trained_on=task.fingerprint)
         if history:

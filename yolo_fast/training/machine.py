@@ -66,14 +66,14 @@ class Machine:
         return outcome
 
     def dtype(self, precision: str) -> torch.dtype:
-        """The type to autocast to. Emulated bfloat16 is slower than float32, so ``"auto"`` needs it native."""
+        """The type to autocast to. Emulated bfloat16 is slower than float32, so ``"auto"`` avoids it."""
         if precision != "auto":
             return getattr(torch, precision)
         if self.device.type == "cuda":
             return (
                 torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
             )
-        is_native = self.device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        is_native = self.device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
         return torch.bfloat16 if is_native else torch.float32
 
     def autocast(self, dtype: torch.dtype) -> torch.autocast:

@@ -39,7 +39,7 @@ def count_objects(samples: Sequence[Sample], num_classes: int) -> np.ndarray:
 def voc_ap(
     samples: Sequence[Sample], found: Sequence[Found], num_classes: int, iou_threshold: float = 0.5
 ) -> VocAP:
-    """By the rules of VOC's development kit: a box is ``x2 - x1 + 1`` wide, and tied scores keep their order."""
+    """By VOC's own rules: a box is ``x2 - x1 + 1`` wide, and tied scores keep their order."""
     verdicts = np.concatenate([_judge(*pair, iou_threshold) for pair in zip(samples, found, strict=True)])
     scores, labels = (np.concatenate([image[part] for image in found])[verdicts >= 0] for part in (1, 2))
     order = np.lexsort((-scores, labels))
@@ -75,7 +75,7 @@ def _judge(sample: Sample, found: Found, iou_threshold: float) -> np.ndarray:
 
 
 def coco_ap(samples: Sequence[Sample], found: Sequence[Found], num_classes: int) -> np.ndarray:
-    """``[10, classes]``: AP at IoU 0.5, 0.55, ... 0.95, of 100 detections a class and image; NaN without objects."""
+    """``[10, classes]``: AP at IoU 0.5, 0.55, ... 0.95; NaN for a class without objects."""
     library = require("faster_coco_eval", "COCO AP")
     truth: list[dict[str, Any]] = []
     guesses: list[dict[str, Any]] = []

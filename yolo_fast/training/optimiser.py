@@ -27,7 +27,7 @@ _PAPERS = {
 
 
 def learning_rate(options: Options, kind: str | None, progress: float) -> float:
-    """The rate after this share of the run, for a head of this kind or a classifier. Warm-up starts at a tenth."""
+    """The rate after this share of the run, for a head of this kind or for a classifier."""
     rise = 0.1 + 0.9 * progress / options.warmup if progress < options.warmup else 1.0
     if options.schedule == "linear":
         return (options.learning_rate or RATE) * rise * (1 - 0.99 * progress)

@@ -17,7 +17,7 @@ def _option(default: Any, kind: type, text: str, *limits: Any) -> Any:
 
 @dataclass(frozen=True)
 class Options:
-    """Those of ``pretrain``. ``train`` has ``DetectionOptions`` as well."""
+    """Those that ``train`` and ``pretrain`` share."""
 
     epochs: int | None = _option(None, int, f"how long to train (default {DEFAULT_EPOCHS})", 1, 10**6)
     minutes: float | None = _option(None, float, "train for this long instead", 1e-6, 10**6)

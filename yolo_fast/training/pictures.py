@@ -17,7 +17,7 @@ _TILE = 400
 
 
 def draw(image: Image.Image, found: Found, names: Sequence[str]) -> Image.Image:
-    """A copy of ``image`` with the boxes. Pillow's font has only ASCII, so other names show as their number."""
+    """A copy with the boxes. Pillow's font has only ASCII, so other names show as their number."""
     image = image.copy()
     pen, line = ImageDraw.Draw(image), max(2, round(max(image.size) / 400))
     font = ImageFont.load_default(6 * line)

@@ -37,9 +37,9 @@ def pretrain(
     quiet: bool = False,
     **options: Any,
 ) -> Result:
-    """Train the backbone of the network of this name on a folder of images a class. ``train`` takes its best.pt.
+    """Train this network's backbone on a folder of images a class. ``train`` takes the best.pt.
 
-    ``weights`` is a checkpoint or a darknet file to start from. ``options`` are the fields of ``PretrainingOptions``.
+    ``weights`` is a checkpoint or a darknet file to start from. ``options`` are in ``PretrainingOptions``.
     """
     with machines.joined(device, workers, quiet) as machine:
         start = run_folder.begin(
