@@ -28,11 +28,10 @@ def test_same_losses_and_map(name, data_dir, tmp_path, caplog, monkeypatch):
     theirs, ours = train(stock, **options), train(fast, **options)
     errors, drift = (ours / torch.tensor(asked)[:, 2] - 1).abs(), (ours / theirs - 1).abs()
     maps = [model.val(**COMMON, **options).box for model in (fast, YOLO(fast.trainer.best), stock)]
-    print(
-        f"\n{name}, {len(ours)} batches\n"
-        f"loss on the same predictions: median error {errors.median():.1e}, worst {errors.max():.1e}\n"
-        f"separate runs: first batch {drift[0]:.1e}, within 0.001 for {(drift < 1e-3).cumprod(0).sum()} batches"
-    )
+    together = (drift < 1e-3).cumprod(0).sum()
+    print(f"\n{name}, {len(ours)} batches")
+    print(f"loss on the same predictions: median error {errors.median():.1e}, worst {errors.max():.1e}")
+    print(f"separate runs: first batch {drift[0]:.1e}, within 0.001 for {together} batches")
     for title, box in zip(["ours", "our weights, the host's val", "the host's run"], maps, strict=True):
         print(f"{title}: mAP50 {box.map50:.5f}, mAP50-95 {box.map:.5f}")
     assert "yolo_fast:" not in caplog.text

@@ -1,39 +1,23 @@
-import contextlib
-import random
 import struct
+import subprocess
+import sys
 
+import darknet_files
 import numpy as np
 import pytest
 import torch
+from darknet_files import CONV, CONV_FLOATS, HEADER, LAST, LAST_FLOATS, NET, V1, V2, V3, YOLO
 from torch.nn import functional
 
 from yolo_fast import YOLOv1, YOLOv2, YOLOv3, geometry, ops
 from yolo_fast.models import Network, load_darknet, load_darknet_weights
-
-NET = "[net]\nwidth=8\nheight=8\nchannels=3\n"
-CONV = "[convolutional]\nbatch_normalize=1\nfilters=4\nsize=3\nstride=2\npad=1\nactivation=leaky\n"
-LAST = "[convolutional]\nfilters=12\nactivation=linear\n"
-YOLO = "[yolo]\nmask=0,1\nanchors=1,2, 3,4\nnum=2\nclasses=1\n"
-V3 = NET + CONV + LAST + YOLO
-CONV_FLOATS, LAST_FLOATS = 4 * 4 + 4 * 27, 12 + 12 * 4
-V2 = (
-    NET + CONV + "[maxpool]\nsize=2\nstride=2\n[route]\nlayers=-2\n[reorg]\nstride=2\n[route]\nlayers=-1,1\n"
-    "[shortcut]\nfrom=-1\n[conv]\nfilters=8\nactivation=linear\n"
-    "[region]\nanchors=1,0.5\nnum=1\nclasses=3\ncoords=4\nsoftmax=1\nobject_scale=5\nthresh=.6\nbias_match=1\n"
-)
-V1 = (
-    NET + CONV + "[batchnorm]\n[local]\nfilters=2\nsize=3\npad=1\nactivation=linear\n[dropout]\n"
-    "[connected]\noutput=5\nbatch_normalize=1\nactivation=relu\n[connected]\noutput=24\nactivation=linear\n"
-    "[detection]\nclasses=1\ncoords=4\nside=2\nnum=1\nsqrt=1\nrescore=1\nsoftmax=0\n"
-    "coord_scale=5\nnoobject_scale=.5\n"
-)
 
 
 @pytest.fixture
 def load(tmp_path):
     """``load(text, floats)`` writes the two files and loads them. ``floats`` is an array or a count."""
 
-    def write_and_load(text, floats=None, header=struct.pack("<3iq", 0, 2, 0, 7), **options):  # noqa: B008
+    def write_and_load(text, floats=None, header=HEADER, **options):
         cfg, weights = tmp_path / "model.cfg", tmp_path / "model.weights"
         cfg.write_bytes(text if isinstance(text, bytes) else text.encode())
         if floats is None:
@@ -231,28 +215,8 @@ def test_a_cfg_as_people_save_it(load, saved):
     assert load(saved).describe() == load(V3).describe()
 
 
-def mutate(text, rng):
-    lines = text.splitlines()
-    for _ in range(rng.randint(1, 3)):
-        at, action = rng.randrange(len(lines)), rng.random()
-        if action < 0.6 and "=" in lines[at]:
-            value = rng.choice(["0", "1", "2", "3", "-1", "-3", "", "nan", "1e30", "0.5", "1,2", "9" * 5000])
-            lines[at] = f"{lines[at].partition('=')[0]}={value}"
-        elif action < 0.8:
-            lines.insert(at, rng.choice((V1 + V2 + V3 + "[upsample]\n[avgpool]\ngroups=2").splitlines()))
-        else:
-            del lines[at]
-    return "\n".join(lines)
-
-
-def test_a_mutated_cfg_is_refused_or_runs(load):
-    rng, loaded = random.Random(0), 0
-    for _ in range(600):
-        model = None
-        with contextlib.suppress(ValueError):
-            model = load(mutate(rng.choice([V1, V2, V3]), rng))
-        if model is not None:
-            pred = geometry.as_tensors(model(torch.rand(1, model.channels, *model.image_size)))
-            geometry.of_prediction(model.head, [p.shape for p in pred], model.image_size)
-            loaded += 1
-    assert loaded > 50
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux")
+def test_mutated_files_are_refused_or_run_within_caps_on_time_and_memory():
+    printed = subprocess.check_output([sys.executable, darknet_files.__file__, "800"], text=True)
+    ran, filled = map(int, printed.split())
+    assert ran > filled > 30
