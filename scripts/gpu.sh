@@ -40,19 +40,22 @@ step build 60 python -m pip install --verbose --no-build-isolation --no-deps -e 
 ((failed)) && exit 1
 step check 40 python -m yolo_fast check
 
-ops=(tests/test_{loss*,encode,nms,multiclass_nms,detect,backends}.py)
-step tests 150 env OMP_NUM_THREADS=1 python -m pytest -q -n auto --maxprocesses 12 "${ops[@]}" \
+# The rivals take minutes to compile one after another, so torch.compile's cache is filled meanwhile.
+timeout 215 python -m pytest -q benchmarks --benchmark-disable -n 6 -k 'cuda and compile' >/dev/null 2>&1 &
+
+ops=(tests/test_{loss*,encode,*nms*,detect,backends}.py)
+step tests 150 env OMP_NUM_THREADS=1 python -m pytest -q -n auto --maxprocesses 10 "${ops[@]}" \
   -k 'cuda or triton or backends'
 
 # Without torch's cache each tensor is an allocation of its own, so memcheck sees an overrun.
-sanitize='
-  export PYTORCH_NO_CUDA_MEMORY_CACHING=1
-  for tool in memcheck racecheck synccheck; do
-    compute-sanitizer --tool $tool --error-exitcode 1 python -m yolo_fast check &
-  done
-  wait -n && wait -n && wait -n'
-step sanitizer 70 bash -c "$sanitize"
+step sanitizer 70 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -L 1 -P 4 compute-sanitizer --error-exitcode 1 <<END
+--tool memcheck python -m pytest -q tests/test_loss_hard_cases.py -k cuda
+--tool memcheck python -m yolo_fast check
+--tool racecheck python -m yolo_fast check
+--tool synccheck python -m yolo_fast check
+END
 
+wait
 step benchmarks 250 python -m pytest benchmarks --benchmark-only -k cuda \
   --benchmark-json "$results/benchmarks.json"
 exit "$failed"
