@@ -92,22 +92,6 @@ YF_INLINE auto fold_lanes(V x, Combine combine) {
   }
 }
 
-namespace detail {
-
-// Rare layouts go lane by lane, out of line, which keeps the kernels small.
-__attribute__((noinline)) inline Floats load_each(Data data, int64_t offset, int64_t stride, uint32_t bits) {
-  Floats x{};
-  for (; bits; bits &= bits - 1) x[lowest_bit(bits)] = get(data, offset + lowest_bit(bits) * stride);
-  return x;
-}
-
-__attribute__((noinline)) inline void store_each(Data data, int64_t offset, int64_t stride, uint32_t bits,
-                                                 Floats x) {
-  for (; bits; bits &= bits - 1) put(data, offset + lowest_bit(bits) * stride, x[lowest_bit(bits)]);
-}
-
-}  // namespace detail
-
 // Lane i reads from[i] where the mask is set, and is 0 elsewhere.
 YF_INLINE Floats load(const float* from, Mask mask) {
 #if defined(__AVX512F__)
@@ -171,6 +155,68 @@ YF_INLINE Ints gather(const int32_t* from, Ints index, Mask mask) {
   return to_bits(gather(reinterpret_cast<const float*>(from), index, mask));
 }
 
+namespace detail {
+
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+YF_INLINE Floats widen(DType type, Halves bits) {
+  if (type == DType::kBFloat16) return from_bits(__builtin_convertvector(bits, Ints) << 16);
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(kAllLanes, (__m256i)bits);
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)bits);
+#else
+  return Floats{from_float16(bits[0]), from_float16(bits[1]), from_float16(bits[2]), from_float16(bits[3])};
+#endif
+}
+
+YF_INLINE Halves narrow(DType type, Floats x) {
+  if (type == DType::kBFloat16) return __builtin_convertvector(round_to_bfloat16(to_bits(x)), Halves);
+#if defined(__AVX512F__)
+  return (Halves)_mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  return (Halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#else
+  return Halves{to_float16(x[0]), to_float16(x[1]), to_float16(x[2]), to_float16(x[3])};
+#endif
+}
+
+template <class T, class V>
+YF_INLINE void scatter(T* to, int64_t stride, uint32_t bits, V x) {
+  if (bits == kAllLanes) {
+    for (int i = 0; i < kLanes; ++i) to[i * stride] = x[i];
+  } else {
+    for (; bits; bits &= bits - 1) to[lowest_bit(bits) * stride] = x[lowest_bit(bits)];
+  }
+}
+
+// The rarer layouts are out of line, which keeps the kernels small.
+__attribute__((noinline)) inline Floats load_apart(Data data, int64_t offset, int64_t stride, Mask mask) {
+#ifdef __AVX2__
+  if (item_size(data.type) == 2 && stride < INT32_MAX / kLanes) {
+    // Only words can be gathered. The aligned word around an element is on the element's page.
+    const uintptr_t address = reinterpret_cast<uintptr_t>(data.address) + 2 * offset;
+    const Ints at = lane_index() * static_cast<int32_t>(stride) + static_cast<int32_t>(address / 2 % 2);
+    const Ints words = gather(reinterpret_cast<const int32_t*>(address & ~uintptr_t{3}), at >> 1, mask);
+    if (address % 2 == 0) return widen(data.type, __builtin_convertvector(words >> (at & 1) * 16, Halves));
+  }
+#endif
+  Floats x{};
+  for (uint32_t bits = lane_bits(mask); bits; bits &= bits - 1) {
+    x[lowest_bit(bits)] = get(data, offset + lowest_bit(bits) * stride);
+  }
+  return x;
+}
+
+__attribute__((noinline)) inline void store_apart(Data data, int64_t offset, int64_t stride, uint32_t bits,
+                                                  Floats x) {
+  if (data.type == DType::kFloat32)
+    return scatter(static_cast<float*>(data.address) + offset, stride, bits, x);
+  scatter(static_cast<uint16_t*>(data.address) + offset, stride, bits, narrow(data.type, x));
+}
+
+}  // namespace detail
+
 // Lane i reads the element at offset + i * stride where the mask is set, and is 0 elsewhere.
 YF_INLINE Floats load(Data data, int64_t offset, int64_t stride, Mask mask) {
   if (__builtin_expect(data.type == DType::kFloat32, 1)) {
@@ -178,54 +224,36 @@ YF_INLINE Floats load(Data data, int64_t offset, int64_t stride, Mask mask) {
     if (__builtin_expect(stride == 1, 1)) return load(from, mask);
     if (stride < INT32_MAX / kLanes) return gather(from, lane_index() * static_cast<int32_t>(stride), mask);
   } else if (stride == 1 && data.type != DType::kFloat64) {
-    [[maybe_unused]] const uint16_t* from = static_cast<const uint16_t*>(data.address) + offset;
-#if defined(__AVX512F__)
-    const __m256i bits = _mm256_maskz_loadu_epi16(lane_bits(mask), from);
-    if (data.type == DType::kFloat16) return _mm512_maskz_cvtph_ps(kAllLanes, bits);
-    return (Floats)_mm512_maskz_slli_epi32(kAllLanes, _mm512_maskz_cvtepu16_epi32(kAllLanes, bits), 16);
-#elif defined(__AVX2__)
-    if (lane_bits(mask) == kAllLanes) {
-      const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
-      if (data.type == DType::kFloat16) return _mm256_cvtph_ps(bits);
-      return (Floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16);
+    const uint16_t* from = static_cast<const uint16_t*>(data.address) + offset;
+#ifdef __AVX512F__
+    return detail::widen(data.type, (detail::Halves)_mm256_maskz_loadu_epi16(lane_bits(mask), from));
+#else
+    if (detail::Halves bits; lane_bits(mask) == kAllLanes) {
+      memcpy(&bits, from, sizeof bits);
+      return detail::widen(data.type, bits);
     }
 #endif
   }
-  return detail::load_each(data, offset, stride, lane_bits(mask));
+  return detail::load_apart(data, offset, stride, mask);
 }
 
 YF_INLINE void store(Data data, int64_t offset, int64_t stride, Mask mask, Floats x) {
-  if (__builtin_expect(data.type == DType::kFloat32, 1)) {
-    float* to = static_cast<float*>(data.address) + offset;
-    if (__builtin_expect(stride == 1, 1)) return store(to, mask, x);
+  if (__builtin_expect(stride == 1, 1)) {
+    if (__builtin_expect(data.type == DType::kFloat32, 1)) {
+      return store(static_cast<float*>(data.address) + offset, mask, x);
+    }
+    uint16_t* to = static_cast<uint16_t*>(data.address) + offset;
+#ifdef __AVX512F__
+    return _mm256_mask_storeu_epi16(to, lane_bits(mask), (__m256i)detail::narrow(data.type, x));
+#else
     if (lane_bits(mask) == kAllLanes) {
-      for (int i = 0; i < kLanes; ++i) to[i * stride] = x[i];
+      const detail::Halves bits = detail::narrow(data.type, x);
+      memcpy(to, &bits, sizeof bits);
       return;
-    }
-    for (uint32_t bits = lane_bits(mask); bits; bits &= bits - 1) {
-      to[lowest_bit(bits) * stride] = x[lowest_bit(bits)];
-    }
-    return;
-  }
-  if (stride == 1) {
-    [[maybe_unused]] uint16_t* to = static_cast<uint16_t*>(data.address) + offset;
-#if defined(__AVX512F__)
-    const __m256i bits = data.type == DType::kFloat16
-                             ? _mm512_maskz_cvtps_ph(kAllLanes, x, _MM_FROUND_TO_NEAREST_INT)
-                             : _mm512_maskz_cvtepi32_epi16(kAllLanes, (__m512i)round_to_bfloat16(to_bits(x)));
-    return _mm256_mask_storeu_epi16(to, lane_bits(mask), bits);
-#elif defined(__AVX2__)
-    if (lane_bits(mask) == kAllLanes) {
-      const auto rounded = (__m256i)round_to_bfloat16(to_bits(x));
-      const __m128i bits =
-          data.type == DType::kFloat16
-              ? _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)
-              : _mm_packs_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1));
-      return _mm_storeu_si128(reinterpret_cast<__m128i*>(to), bits);
     }
 #endif
   }
-  detail::store_each(data, offset, stride, lane_bits(mask), x);
+  detail::store_apart(data, offset, stride, lane_bits(mask), x);
 }
 
 // Lane i reads the element at offset_of(i), for layouts that have no one stride.

@@ -175,7 +175,7 @@ Objects assign_aligned(Device& device, const Head& head, const Views& pred, cons
   device.fill(assignment.owners, 0, 2 * points * sizeof(int32_t));  // and the weights, which follow them
   const Census census{memory[2], head.batch};
   const Objects objects = read_objects(
-      device, head, rows, memory[0], 10,
+      device, head, rows, memory[0], 0,
       YF_TASK(const Objects& all, int32_t row, const Object& object) { census.note(all, row, object); });
   if (objects.count == 0) return objects;
 

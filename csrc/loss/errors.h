@@ -50,6 +50,7 @@ template <class Tally, class ErrorOf>
 YF_INLINE void emit_classes(Tally& tally, const Port& classes, int32_t count, ErrorOf error) {
   for (int32_t first = 0; first < count; first += kLanes) {
     const Mask mask = first_lanes(count - first);
+    if (first + 128 < count) classes.in.moved(first + 64).look_ahead(1);
     emit(tally, kClassTerm, classes, first, mask, error(classes.load(first, mask), first, mask));
   }
 }

@@ -58,7 +58,8 @@ YF_INLINE bool is_index(float value, int32_t count) {
 
 YF_INLINE bool is_normalised(float value) { return value >= -1.0f && value <= 2.0f; }
 
-// Calls found(objects, row, object) for each object, on one lane, in no stated order. That takes `cost` ns.
+// Calls found(objects, row, object) for each object, on one lane, in no stated order. That takes `cost` ns;
+// 0 keeps a CPU to one thread, since several would spend longer on contended counters than on the rows.
 template <class Found>
 Objects read_objects(Device& device, const Head& head, const Tensor& rows, int32_t* status, int64_t cost,
                      const Found& found) {
@@ -69,7 +70,7 @@ Objects read_objects(Device& device, const Head& head, const Tensor& rows, int32
   const Data data = rows.data;
   const int32_t batch = head.batch, num_classes = head.num_classes;
   device.each(
-      count, 10 + cost, YF_TASK(int64_t row) {
+      count, cost, YF_TASK(int64_t row) {
         const auto column = [&](int i) { return get(data, row * row_stride + i * step); };
         const float image = column(0), label = column(1), x = column(2), y = column(3), w = column(4),
                     h = column(5);

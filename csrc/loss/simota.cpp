@@ -46,6 +46,7 @@ YF_INLINE Floats background_cost(const Head& head, const Cursor& point, Mask mas
   Floats cost = splat(0.0f);
   for (int32_t first = 0; first < head.num_classes; first += 4) {
     Floats product = splat(1.0f);
+    if (first + 32 < head.num_classes) point.moved(0, 5 + first + 32).prefetch(kLanes, 4);
     for (int32_t label = first; label < min(first + 4, head.num_classes); ++label) {
       const Floats rest = 1.0f - score_of(point.load(5 + label, mask), objectness);
       product *= select(rest == 0.0f, 1.0f, rest);

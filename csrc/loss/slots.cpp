@@ -9,8 +9,7 @@ Slots claim_slots(Device& device, const Head& head, const Tensor& rows, Groups* 
   const Census census{groups ? memory[2] : nullptr, head.batch};
   int32_t *chains = memory[1], *nexts = device.scratch<int32_t>(head.level_count * rows.size[0]);
   const Objects objects = read_objects(
-      device, head, rows, memory[0], 20 + 5 * head.anchor_count,
-      YF_TASK(const Objects& all, int32_t row, const Object& object) {
+      device, head, rows, memory[0], 0, YF_TASK(const Objects& all, int32_t row, const Object& object) {
         Slots{all, chains, nexts}.claim(head, row, object);
         if (census.tallies) census.note(all, row, object);
       });

@@ -37,7 +37,7 @@ Cellmates claim_cells(Device& device, const Head& head, const Tensor& rows) {
   const auto memory = zeroed(device, int{kStatusSize}, int64_t{head.batch} * head.boxes);
   int32_t* firsts = memory[1];
   const Objects objects = read_objects(
-      device, head, rows, memory[0], 10, YF_TASK(const Objects& all, int32_t row, const Object& object) {
+      device, head, rows, memory[0], 0, YF_TASK(const Objects& all, int32_t row, const Object& object) {
         int32_t* first = firsts + box_number(head, cell_of(head.levels[0], object));
         if (atomic_max(first, all.count - row)) atomic_add(all.status + kDropped, 1);
       });

@@ -70,7 +70,7 @@ Entries find_entries(Device& device, const Head& head, const Tensor& rows) {
       zeroed(device, int{kStatusSize}, int64_t{head.batch} * head.boxes, kMaxLevels, Census::size(head));
   const Census census{memory[3], head.batch};
   const Objects objects = read_objects(
-      device, head, rows, memory[0], 10,
+      device, head, rows, memory[0], 0,
       YF_TASK(const Objects& all, int32_t row, const Object& object) { census.note(all, row, object); });
   const Groups groups = group_by_image(device, objects, census);
 

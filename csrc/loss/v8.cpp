@@ -57,6 +57,7 @@ struct Background {
       }
       for (; i < end; i += kLanes) {
         const Mask mask = first_lanes(end - i);
+        line.in.moved(i).look_ahead(1);
         const Floats logit = line.moved(i).load(0, mask);
         const Floats weights = weight_a_lane ? weight * load(class_weights + i, mask) : splat(weight);
         emit(tally, kClassTerm, line.moved(i), 0, mask, weights * Error{softplus(logit), sigmoid(logit)});
