@@ -1,8 +1,11 @@
 """What YOLOv2 and v3 ask of each slot, from rows or from an encoding, and the encoding itself.
 
-A program takes ``BLOCK`` slots of one level of one image.
+A program takes ``BLOCK`` slots of one level of one image, and one launch covers all levels.
 """
 
+import functools
+import itertools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +13,10 @@ import triton
 import triton.language as tl
 
 from yolo_fast.geometry import Geometry
-from yolo_fast.heads import YOLOv2, YOLOv3
+from yolo_fast.heads import Masks, YOLOv2, YOLOv3
 from yolo_fast.kernels.claims import (
     Claims,
+    Grid,
     add_to_image,
     allocate,
     as_floats,
@@ -30,10 +34,11 @@ from yolo_fast.kernels.views import (
     CHUNK,
     LAUNCH,
     Channels,
-    View,
     blocks,
     channels_last,
     locate,
+    pick,
+    pick_view,
     read,
     read_box,
     write,
@@ -51,15 +56,15 @@ class Form(NamedTuple):
     truth: Any  # boxes above a truth threshold are positives
 
 
-class Layer(NamedTuple):
-    level: int
-    rows: int
-    columns: int
-    start: int  # among an image's slots
-    image_slots: int
-    programs: int  # for each image
+class Layout(NamedTuple):
+    """One image's slots, and its programs."""
+
+    grids: tuple[Grid, ...]
+    first_programs: tuple[int, ...]  # by level
+    programs: int
+    slots: int
     anchors: tuple[tuple[float, float], ...]
-    width: float  # of the image
+    width: float
     height: float
 
 
@@ -67,9 +72,12 @@ class Slots(NamedTuple):
     index: tl.tensor  # in the batch
     live: tl.tensor
     image: tl.tensor
+    level: tl.tensor
     anchor: tl.tensor
     row: tl.tensor
     column: tl.tensor
+    rows: tl.tensor
+    columns: tl.tensor
     anchor_w: tl.tensor
     anchor_h: tl.tensor
 
@@ -89,24 +97,22 @@ class Claimants(NamedTuple):
     first: tl.tensor
 
 
-def form(head: YOLOv2 | YOLOv3) -> Form:
+@functools.lru_cache(maxsize=256)
+def describe(head: YOLOv2 | YOLOv3, geometry: Geometry) -> tuple[Layout, Form, Masks]:
+    """The last arguments of every kernel here."""
     if isinstance(head, YOLOv2):
         flags = (True, head.softmax, head.rescore, False)
     else:
         flags = (False, False, False, head.truth_threshold < 1)
-    return Form(*map(tl.constexpr, (head.num_classes, len(head.strides), *flags)))
-
-
-def layers(head: YOLOv2 | YOLOv3, geometry: Geometry) -> list[Layer]:
+    form = Form(*map(tl.constexpr, (head.num_classes, len(head.strides), *flags)))
+    *firsts, programs = itertools.accumulate(
+        (blocks(math.prod(level)) for level in geometry.levels), initial=0
+    )
     height, width = map(float, geometry.image_size)
-    found = []
-    for level, (grid, mask) in enumerate(zip(grids(geometry), head.masks, strict=True)):
-        programs, anchors = (
-            blocks(len(mask) * grid.rows * grid.columns),
-            as_floats([head.anchors[i] for i in mask]),
-        )
-        found.append(Layer(level, *grid, geometry.boxes, programs, anchors, width, height))
-    return found
+    layout = Layout(
+        grids(geometry), tuple(firsts), programs, geometry.boxes, as_floats(head.anchors), width, height
+    )
+    return layout, form, head.masks
 
 
 def claim_rows(rows: torch.Tensor, head: YOLOv2 | YOLOv3, geometry: Geometry) -> Claims:
@@ -116,56 +122,63 @@ def claim_rows(rows: torch.Tensor, head: YOLOv2 | YOLOv3, geometry: Geometry) ->
 def list_encoded(encoded: list[torch.Tensor], head: YOLOv2 | YOLOv3, geometry: Geometry) -> Claims:
     """File the boxes of an encoding under their images, for the ignore mask."""
     claims = allocate(geometry, geometry.batch * geometry.boxes, encoded[0].device)
-    for tensor, layer in zip(encoded, layers(head, geometry), strict=True):
-        _list_encoded[(geometry.batch * layer.programs,)](
-            channels_last(tensor), claims, layer, form(head), **LAUNCH
-        )
+    layout, form, masks = describe(head, geometry)
+    views = tuple(map(channels_last, encoded))
+    _list_encoded[(geometry.batch * layout.programs,)](views, claims, layout, form, masks, **LAUNCH)
     return claims
 
 
 def encode(head: YOLOv2 | YOLOv3, geometry: Geometry, claims: Claims, encoded: list[torch.Tensor]) -> None:
-    for tensor, layer in zip(encoded, layers(head, geometry), strict=True):
-        _anchored_encode[(geometry.batch * layer.programs,)](
-            claims, layer, form(head), channels_last(tensor), **LAUNCH
-        )
+    """Writes into zeros."""
+    layout, form, masks = describe(head, geometry)
+    views = tuple(map(channels_last, encoded))
+    _anchored_encode[(geometry.batch * layout.programs,)](views, claims, layout, form, masks, **LAUNCH)
 
 
 @triton.jit
-def own_slots(layer: Layer) -> Slots:
-    image = tl.program_id(0) // layer.programs
-    slot = tl.program_id(0) % layer.programs * BLOCK + tl.arange(0, BLOCK)
-    line = slot // layer.columns
-    anchor = line // layer.rows
+def own_slots(layout: Layout, MASKS: tl.constexpr) -> Slots:
+    image, program = tl.program_id(0) // layout.programs, tl.program_id(0) % layout.programs
+    level, first = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
+    for i in tl.static_range(1, len(MASKS)):
+        reached = program >= layout.first_programs[i]
+        level, first = tl.where(reached, i, level), tl.where(reached, layout.first_programs[i], first)
+    rows, columns = pick(layout.grids, level, 0), pick(layout.grids, level, 1)
+    slot = (program - first) * BLOCK + tl.arange(0, BLOCK)
+    line = slot // columns
+    anchor = line // rows
+
+    live = tl.zeros([BLOCK], tl.int1)
     w, h = tl.full([BLOCK], 1.0, tl.float32), tl.full([BLOCK], 1.0, tl.float32)
-    for i in tl.static_range(len(layer.anchors)):
-        w, h = tl.where(anchor == i, layer.anchors[i][0], w), tl.where(anchor == i, layer.anchors[i][1], h)
-    index = image.to(tl.int64) * layer.image_slots + layer.start + slot
-    return Slots(
-        index, anchor < len(layer.anchors), image, anchor, line % layer.rows, slot % layer.columns, w, h
-    )
+    for i in tl.static_range(len(MASKS)):
+        for j in tl.static_range(len(MASKS[i])):
+            here, size = (level == i) & (anchor == j), layout.anchors[MASKS[i][j]]
+            live, w, h = live | here, tl.where(here, size[0], w), tl.where(here, size[1], h)
+    index = image.to(tl.int64) * layout.slots + pick(layout.grids, level, 2) + slot
+    return Slots(index, live, image, level, anchor, line % rows, slot % columns, rows, columns, w, h)
 
 
 @triton.jit
-def channels(view: View, slots: Slots, form: Form) -> Channels:
+def channels(views: tl.tuple, slots: Slots, form: Form) -> Channels:
     """Each slot's x, y, w, h, objectness and classes."""
+    view = pick_view(views, slots.level)
     return locate(view, slots.image, slots.row, slots.column, slots.anchor * (5 + form.classes))
 
 
 @triton.jit
-def decode(code: Box, slots: Slots, layer: Layer) -> Box:
+def decode(code: Box, slots: Slots, layout: Layout) -> Box:
     return Box(
-        divide(slots.column + code.x, layer.columns),
-        divide(slots.row + code.y, layer.rows),
-        divide(slots.anchor_w * size_factor(code.w), layer.width),
-        divide(slots.anchor_h * size_factor(code.h), layer.height),
+        divide(slots.column + code.x, slots.columns),
+        divide(slots.row + code.y, slots.rows),
+        divide(slots.anchor_w * size_factor(code.w), layout.width),
+        divide(slots.anchor_h * size_factor(code.h), layout.height),
     )
 
 
 @triton.jit
-def stored_target(stored: Channels, slots: Slots, layer: Layer) -> Target:
+def stored_target(stored: Channels, slots: Slots, layout: Layout) -> Target:
     objectness = read(stored, 4, slots.live)
     code = read_box(stored, 0, objectness != 0)
-    return Target(objectness, code, decode(code, slots, layer))
+    return Target(objectness, code, decode(code, slots, layout))
 
 
 @triton.jit
@@ -175,25 +188,25 @@ def _offset(centre: tl.tensor, cells: tl.tensor, cell: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def claimed_target(
-    claims: Claims, matched: tl.tensor, slots: Slots, layer: Layer, form: Form
+    claims: Claims, matched: tl.tensor, slots: Slots, layout: Layout, form: Form
 ) -> tuple[Target, Claimants]:
     """The last row that claims a slot sets its box; failing that, the object ``matched`` by IoU, if not 0."""
     first = tl.load(claims.slot_lists + slots.index, slots.live, 0)
-    last = winner(claims, first, layer.level, form.levels, True)
+    last = winner(claims, first, slots.level, form.levels, True)
     number = tl.where(last > 0, last, matched)
     box, taken = box_of(claims, number), number > 0
     code = Box(
-        _offset(box.x, layer.columns, slots.column),
-        _offset(box.y, layer.rows, slots.row),
-        tl.log(tl.where(taken, tl.div_rn(box.w * layer.width, slots.anchor_w), 1.0)),
-        tl.log(tl.where(taken, tl.div_rn(box.h * layer.height, slots.anchor_h), 1.0)),
+        _offset(box.x, slots.columns, slots.column),
+        _offset(box.y, slots.rows, slots.row),
+        tl.log(tl.where(taken, tl.div_rn(box.w * layout.width, slots.anchor_w), 1.0)),
+        tl.log(tl.where(taken, tl.div_rn(box.h * layout.height, slots.anchor_h), 1.0)),
     )
     return Target(taken.to(tl.float32), code, box), Claimants(tl.where(matched > 0, matched, last), first)
 
 
 @triton.jit
 def claimed_labels(
-    claims: Claims, claimants: Claimants, label: tl.tensor, layer: Layer, form: Form
+    claims: Claims, claimants: Claimants, label: tl.tensor, slots: Slots, form: Form
 ) -> tl.tensor:
     """``[CHUNK, BLOCK]``: 1 where a slot has the class in ``label [CHUNK, 1]``."""
     found = label == label_of(claims, claimants.single, form.levels)
@@ -201,27 +214,31 @@ def claimed_labels(
         number = claimants.first
         while tl.max(number) > 0:
             found |= label == label_of(claims, number, form.levels)
-            number = next_on_slot(claims, number, layer.level, form.levels)
+            number = next_on_slot(claims, number, slots.level, form.levels)
     return found.to(tl.float32)
 
 
 @triton.jit
-def _list_encoded(encoded: View, claims: Claims, layer: Layer, form: Form) -> None:
-    slots = own_slots(layer)
-    target = stored_target(channels(encoded, slots, form), slots, layer)
+def _list_encoded(encoded: tl.tuple, claims: Claims, layout: Layout, form: Form, MASKS: tl.constexpr) -> None:
+    slots = own_slots(layout, MASKS)
+    target = stored_target(channels(encoded, slots, form), slots, layout)
     image, number = tl.broadcast_to(slots.image, [BLOCK]), (slots.index + 1).to(tl.int32)
     add_to_image(claims, number, image, target.box, target.objectness != 0, form.levels)
 
 
 @triton.jit
-def _anchored_encode(claims: Claims, layer: Layer, form: Form, encoded: View) -> None:
-    slots = own_slots(layer)
+def _anchored_encode(
+    encoded: tl.tuple, claims: Claims, layout: Layout, form: Form, MASKS: tl.constexpr
+) -> None:
+    slots = own_slots(layout, MASKS)
     out, factor = channels(encoded, slots, form), spoil(claims)
-    target, claimants = claimed_target(claims, tl.zeros([BLOCK], tl.int32), slots, layer, form)
-    for i in tl.static_range(4):
-        write(out, i, target.code[i] * factor, slots.live)
-    write(out, 4, target.objectness * factor, slots.live)
-    for start in range(0, form.classes, CHUNK):
-        label = start + tl.arange(0, CHUNK)[:, None]
-        labels = claimed_labels(claims, claimants, label, layer, form)
-        write(out, 5 + label, labels * factor, slots.live & (label < form.classes))
+    target, claimants = claimed_target(claims, tl.zeros([BLOCK], tl.int32), slots, layout, form)
+    filled = slots.live & (target.objectness * factor != 0)  # after a bad row, all are NaN
+    if tl.max(filled.to(tl.int32)) > 0:
+        for i in tl.static_range(4):
+            write(out, i, target.code[i] * factor, filled)
+        write(out, 4, target.objectness * factor, filled)
+        for start in range(0, form.classes, CHUNK):
+            label = start + tl.arange(0, CHUNK)[:, None]
+            labels = claimed_labels(claims, claimants, label, slots, form) * factor
+            write(out, 5 + label, labels, filled & (label < form.classes) & (labels != 0))

@@ -1,6 +1,7 @@
-"""The loss of YOLOv2 and v3. One kernel gives a level's terms or their gradient.
+"""The loss of YOLOv2 and v3. One kernel gives the terms or their gradient.
 
-Each term's function gives its values and, if ``out`` is not None, writes its slopes times ``factor``.
+Each term's function gives its values and, if ``out`` is not None, writes its slopes times ``factor``
+into zeros.
 Forward saves what the objects' IoUs made of each slot, so that backward does not take them again.
 """
 
@@ -16,7 +17,8 @@ from yolo_fast.kernels import anchored
 from yolo_fast.kernels.anchored import (
     Claimants,
     Form,
-    Layer,
+    Layout,
+    Slots,
     Target,
     channels,
     claimed_labels,
@@ -33,7 +35,6 @@ from yolo_fast.kernels.views import (
     CHUNK,
     LAUNCH,
     Channels,
-    View,
     channels_first,
     channels_last,
     read,
@@ -67,7 +68,7 @@ def loss(
     grads: list[torch.Tensor] | None = None,
     upstream: Upstream | None = None,
 ) -> torch.Tensor | None:
-    """Gives the programs' sums or, with ``upstream``, writes ``grads``."""
+    """Gives the programs' sums or, with ``upstream``, writes into the zeros of ``grads``."""
     if isinstance(head, YOLOv2):
         lambdas = (
             head.lambda_coord,
@@ -80,25 +81,18 @@ def loss(
         prior = None if seen is None else (seen, head.prior_images)
     else:
         weights, prior = _Weights(float(head.ignore_threshold), float(head.truth_threshold)), None
-    layers, form = anchored.layers(head, geometry), anchored.form(head)
-    programs = [geometry.batch * layer.programs for layer in layers]
-    sums = new_sums(sum(programs), pred[0].device) if grads is None else None
-    for level, layer in enumerate(layers):
-        _anchored_loss[(programs[level],)](
-            channels_first(pred[level]),
-            claims,
-            0 if claims is None else len(claims.boxes) - 1,
-            None if encoded is None else channels_last(encoded[level]),
-            prior,
-            saved,
-            layer,
-            weights,
-            form,
-            None if sums is None else sums[sum(programs[:level]) :],
-            None if grads is None else channels_first(grads[level]),
-            upstream,
-            **LAUNCH,
-        )
+    layout, form, masks = anchored.describe(head, geometry)
+    programs = geometry.batch * layout.programs
+    sums = new_sums(programs, pred[0].device) if grads is None else None
+    _anchored_loss[(programs,)](
+        tuple(map(channels_first, pred)),
+        claims,
+        0 if claims is None else len(claims.boxes) - 1,
+        None if encoded is None else tuple(map(channels_last, encoded)),
+        prior, saved, weights, sums,
+        None if grads is None else tuple(map(channels_first, grads)),
+        upstream, layout, form, masks, **LAUNCH,
+    )  # fmt: skip
     return sums
 
 
@@ -126,7 +120,7 @@ def _match(predicted: Box, claims: Claims, image: tl.tensor, weights: _Weights, 
 
 @triton.jit
 def _box_term(
-    logits: Box, target: Target, in_prior: tl.tensor, live: tl.tensor, weights: _Weights, form: Form,
+    logits: Box, target: Target, in_prior: tl.tensor, weights: _Weights, form: Form,
     out: Channels | None, factor: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     """The prior is the same error against the middle of the cell and the anchor's size."""
@@ -144,7 +138,7 @@ def _box_term(
             value, slope = divergence(logits[i], target.code[i])
         total += value
         if out is not None:
-            write(out, i, tl.where(used, weight * slope * factor, 0.0), live)
+            write(out, i, weight * slope * factor, used)
     return tl.where(used, weight * total, 0.0)
 
 
@@ -162,7 +156,7 @@ def _objectness_term(
         value, slope = cross_entropy(logit, wanted)
     weight, used = tl.where(taken, weights.obj, weights.noobj), taken | (live & ~ignored)
     if out is not None:
-        write(out, 4, tl.where(used, weight * slope * factor, 0.0), live)
+        write(out, 4, weight * slope * factor, used)
     return tl.where(used, weight * value, 0.0)
 
 
@@ -187,11 +181,11 @@ def _softmax_sums(
 @triton.jit
 def _class_term(
     place: Channels, claims: Claims | None, claimants: Claimants | None, stored: Channels | None,
-    taken: tl.tensor, live: tl.tensor, layer: Layer, weights: _Weights, form: Form,
+    taken: tl.tensor, slots: Slots, weights: _Weights, form: Form,
     out: Channels | None, factor: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     total = tl.zeros([BLOCK], tl.float32)
-    if tl.max(taken.to(tl.int32)) > 0:
+    if tl.max(taken.to(tl.int32)) > 0:  # most programs hold no object
         if form.softmax:
             peak, log_mass, label_sum = _softmax_sums(place, stored, taken, form)
         for start in range(0, form.classes, CHUNK):
@@ -199,7 +193,7 @@ def _class_term(
             used = taken & (label < form.classes)
             logits = read(place, 5 + label, used)
             if stored is None:
-                labels = claimed_labels(claims, claimants, label, layer, form)
+                labels = claimed_labels(claims, claimants, label, slots, form)
             else:
                 labels = read(stored, 5 + label, used)
             if form.softmax:
@@ -209,34 +203,30 @@ def _class_term(
                 value, slope = cross_entropy(logits, labels)
             total += tl.sum(tl.where(used, value, 0.0), 0)
             if out is not None:
-                slope = tl.where(used, weights.classes * slope * factor, 0.0)
-                write(out, 5 + label, slope, live & (label < form.classes))
-    elif out is not None:  # most programs hold no object
-        for start in range(0, form.classes, CHUNK):
-            label = start + tl.arange(0, CHUNK)[:, None]
-            write(out, 5 + label, tl.zeros([CHUNK, BLOCK], tl.float32), live & (label < form.classes))
+                write(out, 5 + label, weights.classes * slope * factor, used)
     return weights.classes * total
 
 
 @triton.jit(do_not_specialize=["objects"])
 def _anchored_loss(
-    pred: View,
+    pred: tl.tuple,
     claims: Claims | None,
     objects: tl.tensor,
-    encoded: View | None,
+    encoded: tl.tuple | None,
     prior: tl.tuple | None,
     saved: tl.tensor,
-    layer: Layer,
     weights: _Weights,
-    form: Form,
     sums: tl.tensor,
-    grad: View | None,
+    grad: tl.tuple | None,
     upstream: Upstream | None,
+    layout: Layout,
+    form: Form,
+    MASKS: tl.constexpr,
 ) -> None:
-    slots = own_slots(layer)
+    slots = own_slots(layout, MASKS)
     place, live = channels(pred, slots, form), slots.live
-    logits = read_box(place, 0, live)
-    predicted = decode(Box(sigmoid(logits.x), sigmoid(logits.y), logits.w, logits.h), slots, layer)
+    logits, logit = read_box(place, 0, live), read(place, 4, live)
+    predicted = decode(Box(sigmoid(logits.x), sigmoid(logits.y), logits.w, logits.h), slots, layout)
     out = None if grad is None else channels(grad, slots, form)
     if grad is None:
         state, factor = _match(predicted, claims, slots.image, weights, form), Terms(1.0, 1.0, 1.0)
@@ -249,39 +239,18 @@ def _anchored_loss(
     if encoded is None:
         # `saved` comes from the caller, so its numbers are not trusted.
         matched = tl.where(live & (state > 0) & (state <= objects) & form.truth, state, 0)
-        claimed = claimed_target(claims, matched, slots, layer, form)
+        claimed = claimed_target(claims, matched, slots, layout, form)
         target = claimed[0]
     else:
-        target = stored_target(stored, slots, layer)
+        target = stored_target(stored, slots, layout)
     claimants = claimed[1] if encoded is None else None
     in_prior = live & (False if prior is None else tl.load(prior[0]) < prior[1])
 
+    taken, ignored = target.objectness != 0, state == _IGNORED
     values = Terms(
-        _box_term(logits, target, in_prior, live, weights, form, out, factor.box),
-        _objectness_term(
-            read(place, 4, live),
-            predicted,
-            target,
-            state == _IGNORED,
-            live,
-            weights,
-            form,
-            out,
-            factor.objectness,
-        ),
-        _class_term(
-            place,
-            claims,
-            claimants,
-            stored,
-            target.objectness != 0,
-            live,
-            layer,
-            weights,
-            form,
-            out,
-            factor.classes,
-        ),
+        _box_term(logits, target, in_prior, weights, form, out, factor.box),
+        _objectness_term(logit, predicted, target, ignored, live, weights, form, out, factor.objectness),
+        _class_term(place, claims, claimants, stored, taken, slots, weights, form, out, factor.classes),
     )
     if sums is not None:
         store_sums(sums, values)

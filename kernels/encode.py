@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 def encode(plan: "Plan", rows: Tensor, encoded: list[Tensor]) -> bool:
     """Gives False: that a row is bad cannot be known without waiting, and shows as NaN."""
     head, geometry = plan.head, plan.geometry
+    for tensor in encoded:
+        tensor.zero_()
     if isinstance(head, YOLOv1):
         v1.encode(head, v1.claim_rows(rows, head, geometry), encoded[0])
     else:

@@ -7,6 +7,7 @@ from torch import Tensor
 from yolo_fast.heads import YOLOv1, YOLOv2, YOLOv3
 from yolo_fast.kernels import anchored, anchored_loss, v1
 from yolo_fast.kernels.terms import Upstream, finish
+from yolo_fast.kernels.views import one_type
 
 if TYPE_CHECKING:
     from yolo_fast.ops.plan import Plan
@@ -23,7 +24,7 @@ def loss_forward(
     saved: Tensor | None,
 ) -> bool:
     """Gives False: that a row is bad cannot be known without waiting, and shows as NaN."""
-    head, geometry = plan.head, plan.geometry
+    head, geometry, pred, targets = plan.head, plan.geometry, one_type(pred), one_type(targets)
     if isinstance(head, YOLOv1):
         claims = None if plan.encoded else v1.claim_rows(targets[0], head, geometry)
         sums = v1.loss(head, pred[0], claims or targets[0])
@@ -51,14 +52,18 @@ def loss_backward(
     grad_terms: Tensor | None,
     grads: list[Tensor],
 ) -> None:
-    head, geometry = plan.head, plan.geometry
+    head, geometry, pred, targets = plan.head, plan.geometry, one_type(pred), one_type(targets)
     upstream = Upstream(grad_loss, None if grad_terms is None else grad_terms.contiguous(), float(plan.scale))
+    # Most of a gradient is 0, and a memset writes that at full width in any layout.
+    zeros = [grad.zero_() for grad in one_type(grads)]
     if isinstance(head, YOLOv1):
         given = targets[0] if plan.encoded else v1.claim_rows(targets[0], head, geometry)
-        v1.loss(head, pred[0], given, grads[0], upstream)
+        v1.loss(head, pred[0], given, zeros[0], upstream)
     else:
         assert isinstance(head, YOLOv2 | YOLOv3)
-        claims, encoded = (
-            (None, targets) if plan.encoded else (anchored.claim_rows(targets[0], head, geometry), None)
-        )
-        anchored_loss.loss(head, geometry, pred, claims, encoded, seen, saved, grads, upstream)
+        claims = None if plan.encoded else anchored.claim_rows(targets[0], head, geometry)
+        encoded = targets if plan.encoded else None
+        anchored_loss.loss(head, geometry, pred, claims, encoded, seen, saved, zeros, upstream)
+    for grad, written in zip(grads, zeros, strict=True):
+        if written is not grad:
+            grad.copy_(written)

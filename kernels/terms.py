@@ -45,7 +45,7 @@ def finish(
 @triton.jit
 def store_sums(sums: tl.tensor, values: Terms) -> None:
     for term in tl.static_range(3):
-        tl.store(sums + tl.program_id(0) * 4 + term, tl.sum(values[term]))
+        tl.store(sums + tl.program_id(0).to(tl.int64) * 4 + term, tl.sum(values[term]))
 
 
 @triton.jit
@@ -75,7 +75,7 @@ def _add_up(
     terms: tl.tensor,
     dropped: tl.tensor,
 ) -> None:
-    term, total, start = tl.arange(0, 4), tl.zeros([_SPAN, 4], tl.float32), tl.zeros([], tl.int32)
+    term, total, start = tl.arange(0, 4), tl.zeros([_SPAN, 4], tl.float32), tl.zeros([], tl.int64)
     while start < count:
         program = start + tl.arange(0, _SPAN)[:, None]
         total += tl.load(sums + program * 4 + term, (program < count) & (term < 3), 0.0)

@@ -78,7 +78,7 @@ def loss(
     grad: torch.Tensor | None = None,
     upstream: Upstream | None = None,
 ) -> torch.Tensor | None:
-    """Gives the programs' sums or, with ``upstream``, writes ``grad``."""
+    """Gives the programs' sums or, with ``upstream``, writes into the zeros of ``grad``."""
     cells = len(pred) * head.grid[0] * head.grid[1]
     sums = new_sums(blocks(cells), pred.device) if grad is None else None
     claims, encoded = (targets, None) if isinstance(targets, Claims) else (None, _view(targets, head))
@@ -93,6 +93,7 @@ def loss(
 
 
 def encode(head: YOLOv1, claims: Claims, encoded: torch.Tensor) -> None:
+    """Writes into zeros."""
     cells = len(encoded) * head.grid[0] * head.grid[1]
     _v1_encode[(blocks(cells),)](claims, cells, _form(head), _view(encoded, head), **LAUNCH)
 
@@ -231,6 +232,9 @@ def _v1_loss(
 
     chosen, overlap = _responsible(parts, true_box, has_object, form)
     box_error, slopes = _box_error(_numbered_box(parts, chosen, has_object), true_box, form)
+    if grad is not None:
+        for i in tl.static_range(4):
+            write(out.box, chosen * out.box_step + i, weights.coord * slopes[i] * factor.box, has_object)
     if form.rescore:
         true_confidence *= overlap
 
@@ -243,9 +247,6 @@ def _v1_loss(
         confidence_error += weighted * error
         if grad is not None:
             write(out.confidence, number * out.confidence_step, 2 * weighted * factor.objectness, cells.live)
-            for i in tl.static_range(4):
-                slope = tl.where(responsible, weights.coord * slopes[i] * factor.box, 0.0)
-                write(out.box, number * out.box_step + i, slope, cells.live)
 
     class_error = tl.zeros([CHUNK, BLOCK], tl.float32)
     for start in range(0, form.classes, CHUNK):
@@ -257,8 +258,7 @@ def _v1_loss(
             errors = read(parts.classes, channel, used) - read(stored.classes, channel, used)
         class_error += errors * errors
         if grad is not None:
-            class_slopes = tl.where(used, 2 * weights.classes * errors * factor.classes, 0.0)
-            write(out.classes, channel, class_slopes, cells.live & (channel < form.classes))
+            write(out.classes, channel, 2 * weights.classes * errors * factor.classes, used)
 
     if sums is not None:
         store_sums(sums, Terms(weights.coord * box_error, confidence_error, weights.classes * class_error))
@@ -270,19 +270,12 @@ def _v1_encode(claims: Claims, count: tl.tensor, form: _Form, encoded: View) -> 
     out, factor = _parts(encoded, cells, form), spoil(claims)
     box, confidence, label = _first_object(claims, cells, form)
     for number in range(form.boxes):
-        write(
-            out.confidence,
-            number * out.confidence_step,
-            tl.where(number == 0, confidence, 0.0) * factor,
-            cells.live,
-        )
+        present = tl.where(number == 0, confidence, 0.0) * factor
+        mask = cells.live & (present != 0)
+        write(out.confidence, number * out.confidence_step, present, mask)
         for i in tl.static_range(4):
-            write(out.box, number * out.box_step + i, tl.where(number == 0, box[i], 0.0) * factor, cells.live)
+            write(out.box, number * out.box_step + i, box[i] * present, mask)
     for start in range(0, form.classes, CHUNK):
         channel = start + tl.arange(0, CHUNK)[:, None]
-        write(
-            out.classes,
-            channel,
-            (channel == label).to(tl.float32) * factor,
-            cells.live & (channel < form.classes),
-        )
+        labels = (channel == label).to(tl.float32) * factor
+        write(out.classes, channel, labels, cells.live & (channel < form.classes) & (labels != 0))

@@ -43,8 +43,29 @@ def channels_first(tensor: torch.Tensor) -> View:
     return View(tensor, image, row, column, channel)
 
 
+def one_type(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A program picks its level's pointer at run time, so levels of several types are copied to float32."""
+    if all(tensor.dtype == tensors[0].dtype for tensor in tensors):
+        return tensors
+    return [tensor.float() for tensor in tensors]
+
+
 def blocks(count: int) -> int:
     return -(-count // BLOCK.value)
+
+
+@triton.jit
+def pick(records: tl.tuple, index: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+    """``records[index][FIELD]``, for an index that is known only at run time."""
+    value = records[0][FIELD]
+    for i in tl.static_range(1, len(records)):
+        value = tl.where(index == i, records[i][FIELD], value)
+    return value
+
+
+@triton.jit
+def pick_view(views: tl.tuple, i: tl.tensor) -> View:
+    return View(pick(views, i, 0), pick(views, i, 1), pick(views, i, 2), pick(views, i, 3), pick(views, i, 4))
 
 
 @triton.jit

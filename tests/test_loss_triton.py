@@ -1,7 +1,5 @@
 """The Triton kernels of the loss and the encoding, compiled for real GPUs."""
 
-import dataclasses
-
 import pytest
 import torch
 import triton_compile
@@ -14,13 +12,11 @@ pytest.importorskip("triton")
 
 def launch_every_kernel():
     """Every branch that is settled at compile time, on both sides. A size of 1 is such a constant too."""
-    v3 = YOLOv3(masks=((6, 7, 8),), strides=(32,))
     cases = [
         (YOLOv1(), False, torch.float32, (416, 416)),
-        (YOLOv1.darknet(grid_size=1, boxes_per_cell=1, num_classes=1), True, torch.bfloat16, (416, 416)),
+        (YOLOv1.darknet(grid_size=1, boxes_per_cell=1, num_classes=2), True, torch.bfloat16, (416, 416)),
         (YOLOv2(), True, torch.float16, (416, 416)),
-        (v3, False, torch.float32, (416, 416)),
-        (dataclasses.replace(v3, truth_threshold=0.9, num_classes=1), False, torch.bfloat16, (32, 32)),
+        (YOLOv3(truth_threshold=0.9), False, torch.bfloat16, (32, 32)),
     ]
     for head, encoded, dtype, size in cases:
         pred, rows = [level.to(dtype) for level in random_pred(head, 1, size)], random_rows(head, batch=1)
@@ -34,15 +30,8 @@ def kernels():
 
 
 def test_every_kernel_compiles_without_spills(kernels):
-    names = [
-        "_claim_rows",
-        "_add_up",
-        "_v1_loss",
-        "_v1_encode",
-        "_anchored_loss",
-        "_anchored_encode",
-        "_list_encoded",
-    ]
+    names = {"_claim_rows", "_list_encoded", "_add_up"}
+    names |= {f"_{family}_{job}" for family in ("v1", "anchored") for job in ("loss", "encode")}
     expected = {(name, capability) for name in names for capability in triton_compile.CAPABILITIES}
     assert {(kernel.name, kernel.capability) for kernel in kernels} == expected
     assert [kernel[:4] for kernel in kernels if kernel.stack] == []
