@@ -1,5 +1,6 @@
 """Small heads, seeded inputs and comparisons for the tests of the loss and the encoding."""
 
+import contextlib
 import math
 from typing import NamedTuple
 
@@ -121,9 +122,22 @@ def random_rows(head, count=12, batch=2, seed=0):
     return rows
 
 
+@contextlib.contextmanager
+def poisoned_memory(backend):
+    """In this mode ``torch.empty`` gives NaN, or the highest integer, so an element left unwritten shows."""
+    torch.set_deterministic_debug_mode("default" if backend == "reference" else "error")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode("default")
+
+
 def encode(rows, head, backend, device, batch=2, size=SIZE):
     """A list, on the CPU."""
-    encoded = ops.encode_targets(rows.to(device), head, batch_size=batch, image_size=size, backend=backend)
+    with poisoned_memory(backend):
+        encoded = ops.encode_targets(
+            rows.to(device), head, batch_size=batch, image_size=size, backend=backend
+        )
     return [tensor.cpu() for tensor in geometry.as_tensors(encoded)]
 
 
@@ -138,10 +152,11 @@ def run(pred, targets, head, backend, device, upstream=1.0, function=None, **opt
     leaves = [tensor.to(device).detach().requires_grad_() for tensor in geometry.as_tensors(pred)]
     targets = [tensor.to(device) for tensor in geometry.as_tensors(targets)]
     options = {"image_size": SIZE, "return_terms": True, "backend": backend} | options
-    loss, terms = (function or ops.yolo_loss)(
-        leaves, targets if len(targets) > 1 else targets[0], head, **options
-    )
-    grads = torch.autograd.grad(loss, leaves, torch.full_like(loss, upstream))
+    with poisoned_memory(backend):
+        loss, terms = (function or ops.yolo_loss)(
+            leaves, targets if len(targets) > 1 else targets[0], head, **options
+        )
+        grads = torch.autograd.grad(loss, leaves, torch.full_like(loss, upstream))
     return Result(
         loss.detach().cpu(),
         {name: term.cpu() for name, term in terms.items()},

@@ -91,23 +91,21 @@ def test_compiles_whole_and_follows_changing_shapes(head):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-def test_inductor_compiles_packing_encoding_and_loss():
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_compiles_packing_encoding_and_loss(compiler):
+    """Inductor checks the strides that the fakes state. It gets the ops alone, to spare a C++ compiler."""
     head = HEADS["v3"]
+    boxes = torch.tensor([[[3.0, 5, 40, 50], [0, 0, 0, 0]], [[50, 9, 70, 30], [9, 9, 88, 60]]])
+    labels = torch.tensor([[1, -1], [0, 3]])
+    packed = ops.pack_targets(boxes, labels, SIZE)
 
-    def step(pred, boxes, labels):
-        encoded = ops.encode_targets(
-            ops.pack_targets(boxes, labels, SIZE), head, batch_size=len(boxes), image_size=SIZE
-        )
-        return 2 * ops.yolo_loss([level.tanh() for level in pred], encoded, head)
+    def step(pred):
+        rows = packed if compiler == "inductor" else ops.pack_targets(boxes, labels, SIZE)
+        return ops.yolo_loss(pred, ops.encode_targets(rows, head, batch_size=2, image_size=SIZE), head)
 
-    pred = [
-        level.contiguous(memory_format=torch.channels_last).requires_grad_() for level in random_pred(head)
-    ]
-    boxes, labels = (
-        torch.tensor([[[3.0, 5, 40, 50], [0, 0, 0, 0]], [[50, 9, 70, 30], [9, 9, 88, 60]]]),
-        torch.tensor([[1, -1], [0, 3]]),
-    )
-    losses = [function(pred, boxes, labels) for function in (torch.compile(step, fullgraph=True), step)]
+    pred = [level.to(memory_format=torch.channels_last).requires_grad_() for level in random_pred(head)]
+    options = {"cpp.vec_isa_ok": False} if compiler == "inductor" else None
+    losses = [torch.compile(step, fullgraph=True, backend=compiler, options=options)(pred), step(pred)]
     torch.testing.assert_close(*[(loss, *torch.autograd.grad(loss, pred)) for loss in losses])
 
 
