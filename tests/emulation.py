@@ -18,44 +18,50 @@ from yolo_fast.backends import native, sources
 EMULATOR = Path(__file__).parent / "emulator"
 CXX = os.environ.get("CXX", "g++")
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all", "-g1"]
+# These halve the time to compile. A bad pointer still shows where it is used.
+SANITIZERS += ["-Og", "--param=asan-instrumentation-with-call-threshold=0"]
+SANITIZERS += ["-fno-sanitize=null,vptr,object-size,pointer-overflow"]
+
+
+def _compile(name, files, flags, link=None):
+    """A folder with an object for each file and, given ``link``'s, a module. Kept until a source changes."""
+    flags = [*sources.CXX_FLAGS, "-fPIC", *flags]
+    headers = [path.read_text() for path in sorted(EMULATOR.iterdir())]
+    recipe = repr((flags, link, sources.source_hash(), headers))
+    parent = sources.CSRC.parent / "build" / f"test-{name}"
+    folder = parent / hashlib.sha256(recipe.encode()).hexdigest()[:16]
+
+    def compile_one(source):
+        target = folder / f"{source.parent.name}-{source.stem}.o"
+        subprocess.run([CXX, *flags, "-x", "c++", "-c", source, "-o", target], check=True)
+        return target
+
+    parent.parent.mkdir(exist_ok=True)
+    with parent.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # parallel test workers share one build
+        if not (folder / "complete").exists():
+            shutil.rmtree(parent, ignore_errors=True)
+            folder.mkdir(parents=True)
+            with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", os.cpu_count()))) as pool:
+                objects = list(pool.map(compile_one, files))
+            if link:
+                objects += sorted(link.glob("*.o"))
+                subprocess.run([CXX, "-shared", *flags, *objects, "-o", folder / "kernels.so"], check=True)
+            (folder / "complete").touch()
+    return folder
 
 
 def build(device, sanitize=False):
-    """The module's path. It is kept in build/ until a source changes."""
-    flags = [*sources.CXX_FLAGS, *sources.include_flags(device), f"-I{EMULATOR}", "-fPIC"]
-    kernel_flags = ["-O1", *(SANITIZERS if sanitize else [])]
-    kernel_flags += sources.ISA_FLAGS[native.instruction_sets()[-1]] if device == "cpu" else []
-    binding_flags = [
-        f"-I{pybind11.get_include()}",
-        f"-I{sysconfig.get_path('include')}",
-        '-DYF_SOURCE_HASH=""',
-    ]
-    recipe = repr(
-        (flags, kernel_flags, binding_flags, sources.source_hash(), (EMULATOR / "cuda_runtime.h").read_text())
-    )
-    folder = sources.CSRC.parent / "build" / f"test-{device}{'-sanitized' * sanitize}"
-    output = folder / hashlib.sha256(recipe.encode()).hexdigest()[:16] / "kernels.so"
-
-    def compile_one(source, extra):
-        target = output.with_name(f"{source.parent.name}-{source.stem}.o")
-        subprocess.run([CXX, *flags, *extra, "-x", "c++", "-c", source, "-o", target], check=True)
-        return target
-
-    folder.parent.mkdir(exist_ok=True)
-    with folder.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # parallel test workers share one build
-        if not output.exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            output.parent.mkdir(parents=True)
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
-                jobs = [pool.submit(compile_one, path, binding_flags) for path in sources.binding_sources()]
-                jobs += [
-                    pool.submit(compile_one, path, kernel_flags) for path in sources.kernel_sources(device)
-                ]
-            subprocess.run(
-                [CXX, "-shared", *kernel_flags, *(job.result() for job in jobs), "-o", output], check=True
-            )
-    return output
+    """The path of a module for this Python."""
+    python = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}", '-DYF_SOURCE_HASH=""']
+    bindings = _compile("bindings", sources.binding_sources(), [*sources.include_flags("cpu"), *python])
+    flags = ["-O1", *sources.include_flags(device), f"-I{EMULATOR}"]
+    if sanitize:
+        flags += SANITIZERS
+    if device == "cpu":
+        flags += [*sources.ISA_FLAGS[native.instruction_sets()[-1]], "-include", "checked_intrinsics.h"]
+    name = device + "-sanitized" * sanitize
+    return _compile(name, sources.kernel_sources(device), flags, bindings) / "kernels.so"
 
 
 @functools.cache

@@ -1,0 +1,165 @@
+"""Seeded random calls of the loss and the encoding. Bad input may raise, but nothing may crash."""
+
+import contextlib
+import math
+import random
+
+import torch
+from loss_cases import random_pred, random_rows, shapes
+
+from yolo_fast import YOLOX, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, geometry, ops
+
+OPS = torch.ops.yolo_fast
+FLOATS = [torch.float32, torch.float32, torch.float16, torch.bfloat16]
+EXTREMES = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-45, 1e-20, 3e38, -3e38, 100, -100, 30, 1, -1, 0.5]
+EDGES = [-1, -1e-45, 0, 1e-45, 1e-20, 1e-7, 0.125, 0.25, 0.5, 1 - 2**-24, 1, 2]  # that a row may hold
+INTEGERS = [-(2**31), -(2**30), -5, -2, -1, 0, 1, 2, 3, 5, 13, 14, 41, 2**20, 2**29, 2**31 - 1]
+
+
+def random_head(rng):
+    """Its counts lie on both sides of the lanes of every device."""
+    classes = rng.choice([1, 1, 2, 3, 5, 8, 17, 33])
+    anchors = [(rng.uniform(2, 70), rng.uniform(2, 70)) for _ in range(rng.choice([1, 2, 3, 9, 64]))]
+    strides = [rng.choice([7, 8, 16, 32]) for _ in range(rng.choice([1, 1, 2, 3, 5]))]
+    masks = [rng.sample(range(len(anchors)), rng.randint(1, min(len(anchors), 3))) for _ in strides]
+    tree = sorted(rng.randrange(-1, node) for node in range(classes))
+    tree = rng.choice([None, None, tree, [rng.randrange(-1, node) for node in range(classes)]])
+    flag, top_k = (lambda: rng.random() < 0.5), rng.choice([1, 2, 10, 17, 33])
+    grid, layout = (rng.randint(1, 5), rng.choice([1, 2, 7, 17])), rng.choice(["cells", "darknet"])
+    weights = [rng.uniform(0, 2) for _ in range(classes)] if flag() else None
+    top_k2 = rng.choice([None, 1, 3])
+    return rng.choice([
+        YOLOv1(classes, grid, rng.choice([1, 2, 3, 9]), layout, rescore=flag(), predicts_sqrt=flag()),
+        YOLOv2(classes, anchors[:5], strides[0], tree, rng.random(), softmax=bool(tree) or flag()),
+        YOLOv3(classes, anchors, masks, strides, rng.random(), rng.choice([1, rng.random()])),
+        YOLOv5(classes, anchors, masks, strides, rng.choice([2, 4, 99]), focal_gamma=rng.choice([0, 1.5])),
+        YOLOv8(classes, strides, rng.choice([1, 2, 16]), top_k, top_k2, class_weights=weights),
+        YOLOX(classes, strides, flag(), rng.choice([0.3, 1.5, 2.5]), top_k),
+    ])  # fmt: skip
+
+
+def random_case(rng):
+    """A head, an image size, a prediction and rows that fit each other."""
+    head, seed = random_head(rng), rng.randrange(2**30)
+    size = rng.choice([(1, 1), (8, 300), (64, 64), (rng.randint(1, 90), rng.randint(1, 90))])
+    batch = rng.choice([0, 1, 1, 1, 2, 2, 3])
+    count = rng.choice([0, 1, 3, 13, 13, 40]) if batch else 0
+    return head, size, random_pred(head, batch, size, seed), random_rows(head, count, batch, seed)
+
+
+def relaid(tensor, rng):
+    """The same values with other strides, in memory that begins or ends where they do."""
+    order = rng.sample(range(tensor.dim()), tensor.dim()) if rng.random() < 0.6 else range(tensor.dim())
+    strides, extent = [0] * tensor.dim(), 1
+    for dim in reversed(order):
+        strides[dim] = extent * rng.choice([1, 1, 1, 1, 1, 2])
+        extent = max(tensor.shape[dim], 1) * strides[dim] + rng.choice([0, 0, 0, 0, 0, 1])
+    offset = rng.choice([0, 0, 1, 3])
+    last = offset + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
+    memory = tensor.new_zeros(last + 1 if tensor.numel() else offset)
+    return memory.as_strided(tensor.shape, strides, offset).copy_(tensor)
+
+
+def sprinkled(tensor, values, rng):
+    generator = torch.Generator().manual_seed(rng.randrange(2**30))
+    picked = torch.tensor(values)[torch.randint(len(values), tensor.shape, generator=generator)]
+    chosen = torch.rand(tensor.shape, generator=generator) < rng.choice([0.01, 0.2, 1])
+    return picked.to(tensor.dtype).where(chosen, tensor)
+
+
+def _misfit(value, rng):
+    """Something like an op's argument, but probably wrong."""
+    if isinstance(value, list) and value and rng.random() < 0.8:
+        place = rng.randrange(len(value))
+        return [*value[:place], _misfit(value[place], rng), *value[place + 1 :]]
+    if isinstance(value, list):
+        return rng.choice([value[1:], value * 2, value[::-1], []])
+    if isinstance(value, int):
+        return rng.choice([-1, 0, value - 1, value + 1, value + 40, 2**62])
+    if isinstance(value, str):
+        place = rng.choice([place for place, letter in enumerate(value) if letter.isdigit()])
+        changed = value[:place] + rng.choice(["0", "1", "7", "-1", "1e9", "]"]) + value[place + 1 :]
+        return rng.choice([changed, changed, random_head(rng).spec, ""])
+    if value is None:
+        return torch.zeros(rng.choice([(), (4,)]), dtype=rng.choice([torch.float32, torch.int64]))
+    value = torch.atleast_1d(value.detach())
+    dim = rng.randrange(value.dim())
+    shorter, single = (value[(slice(None),) * dim + (slice(end),)] for end in (-1, 1))
+    return rng.choice([
+        None, shorter.clone(), single.clone().expand_as(value), torch.cat([value, value], dim),
+        value.transpose(0, dim), value[None], value[None, None, None], value.flatten(), value.to("meta"),
+        value.to(rng.choice([torch.float64, torch.float16, torch.int64, torch.int32, torch.uint8])),
+    ])  # fmt: skip
+
+
+def _maybe_refused():
+    """The dispatcher lets None through for a tensor, which then lacks an attribute."""
+    return contextlib.suppress(TypeError, ValueError, RuntimeError, AttributeError)
+
+
+def _call_wrongly(op, arguments, rng):
+    for name in rng.sample([name for name in arguments if name != "backend"], 3):
+        wrong = _misfit(arguments[name], rng)
+        with _maybe_refused():
+            op(**arguments | {name: wrong})
+
+
+def _fuzz_encoding(head, size, rows, batch, backend, rng):
+    """Gives an encoding, or something of its shapes."""
+    encoded = ops.encode_targets(rows, head, batch_size=batch, image_size=size, backend=backend)
+    arguments = {"targets": rows, "head": head.spec, "batch_size": batch, "image_size": list(size)}
+    _call_wrongly(OPS.encode_targets, arguments | {"backend": backend}, rng)
+    encoded = geometry.as_tensors(encoded)
+    assert not any(level.isnan().any() for level in encoded)
+    encoded = [sprinkled(level, EXTREMES, rng) if rng.random() < 0.5 else level for level in encoded]
+    encoded = [relaid(level.to(rng.choice([*FLOATS, torch.float64])), rng) for level in encoded]
+    return [rows] if encoded[0].shape[1:] == (6,) else encoded  # which would be taken for rows
+
+
+def _fuzz_ops(head, size, pred, targets, backend, rng):
+    forward = {"pred": pred, "targets": targets, "seen": rng.choice([None, torch.tensor(0)])}
+    forward |= {"head": head.spec, "image_size": list(size), "mean": rng.random() < 0.5, "backend": backend}
+    saved = OPS.yolo_loss(**forward)[3]
+    backward = {"grad_loss": torch.tensor(rng.choice(EXTREMES), dtype=torch.float32), **forward}
+    backward["grad_terms"] = rng.choice([None, relaid(torch.ones(4), rng), torch.ones(1).expand(4)])
+    backward["saved"] = sprinkled(saved, INTEGERS, rng)
+    grads = OPS.yolo_loss_backward(**backward)
+    assert [tuple(grad.shape) for grad in grads] == shapes(head, len(pred[0]), size)
+    _call_wrongly(OPS.yolo_loss, forward, rng)
+    _call_wrongly(OPS.yolo_loss_backward, backward, rng)
+
+    # Only forward refuses bad rows, and only on the CPU, so backward shows what a GPU would make of them.
+    rows = sprinkled(random_rows(head, rng.choice([1, 13]), len(pred[0])), [*EXTREMES, *INTEGERS], rng)
+    OPS.yolo_loss_backward(**backward | {"targets": [rows]})
+    with _maybe_refused():
+        OPS.yolo_loss(**forward | {"targets": [rows]})
+
+
+def _round(backend, rng):
+    head, size, pred, rows = random_case(rng)
+    ordinary = rng.random() < 0.3
+    if not ordinary:
+        pred = [sprinkled(tensor, EXTREMES, rng) for tensor in pred]
+        rows[:, 2:] = sprinkled(rows[:, 2:], EDGES, rng)
+    pred = [relaid(tensor.to(rng.choice(FLOATS)), rng) for tensor in pred]
+    targets = [relaid(rows.to(rng.choice([torch.float32, torch.float64])), rng)]
+
+    leaves = [tensor.detach().requires_grad_() for tensor in pred]
+    loss = ops.yolo_loss(leaves, targets, head, image_size=size, seen=0, backend=backend)
+    results = [loss, *torch.autograd.grad(loss, leaves)]
+    assert not ordinary or all(result.isfinite().all() for result in results)
+
+    if isinstance(head, YOLOv1 | YOLOv2) or getattr(head, "truth_threshold", None) == 1:
+        encoded = _fuzz_encoding(head, size, targets[0], len(pred[0]), backend, rng)
+        targets = rng.choice([targets, encoded])
+    _fuzz_ops(head, size, pred, targets, backend, rng)
+
+
+def run(backend, seed, rounds):
+    """On CPU tensors. A failure's note says how to repeat its round alone."""
+    for number in range(seed, seed + rounds):
+        try:
+            _round(backend, random.Random(number))
+        except Exception as error:
+            error.add_note(f"fuzz_loss.run({backend!r}, {number}, 1)")
+            raise
