@@ -44,7 +44,7 @@ step check 40 python -m yolo_fast check
 timeout 215 python -m pytest -q benchmarks --benchmark-disable -n 6 -k 'cuda and compile' >/dev/null 2>&1 &
 
 ops=(tests/test_{loss*,encode,*nms*,detect,backends}.py)
-step tests 150 env OMP_NUM_THREADS=1 python -m pytest -q -n auto --maxprocesses 10 "${ops[@]}" \
+step tests 150 python -m pytest -q -n auto --maxprocesses 10 "${ops[@]}" \
   -k 'cuda or triton or backends'
 
 # Without torch's cache each tensor is an allocation of its own, so memcheck sees an overrun.

@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 
+import yolo_fast
 from yolo_fast import YOLOv1, YOLOv8, backends, check, ops, reference
 from yolo_fast.backends import native, sources
 from yolo_fast.samples import make_pred, make_rows
@@ -81,6 +82,11 @@ def test_importing_loads_nothing_heavy():
         "print(*{name.split('.')[0] for name in set(sys.modules) - before} - set(sys.stdlib_module_names))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["yolo_fast"]
+
+
+def test_other_packages_load_on_first_use():
+    assert yolo_fast.__getattr__("adapters").__name__ == "yolo_fast.adapters"
+    assert not hasattr(yolo_fast, "adaptors")
 
 
 def test_check_passes_and_names_every_backend(capsys):

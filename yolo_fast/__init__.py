@@ -1,5 +1,8 @@
 """Fast, exact kernels for the parts of a YOLO detector outside its network."""
 
+import importlib
+from types import ModuleType
+
 from yolo_fast import ops, reference
 from yolo_fast.anchors import fit_anchors
 from yolo_fast.detections import Detections
@@ -18,3 +21,10 @@ __all__ = [
     "ops",
     "reference",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The packages that the ops do not need are imported on first use."""
+    if name not in ("adapters", "data", "models", "training"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")
