@@ -208,6 +208,21 @@ def test_prediction_is_accelerated_for_one_model_until_it_is_undone(name, images
     assert not any("yolo_fast" in f.__module__ for event in model.callbacks.values() for f in event)
 
 
+def test_a_tracker_gets_the_features_of_the_kept_points(images, nms_calls):
+    model, features = hosts.calibrated("yolov8n.yaml", images), []
+
+    def keep_features(predictor):  # as the host's re-identification does, which asks NMS for its indices
+        head = predictor.model.model.model[-1]
+        head.register_forward_pre_hook(lambda _, inputs: setattr(predictor, "_feats", list(inputs[0])))
+
+    model.add_callback("on_predict_start", keep_features)
+    for prepare in (restore, accelerate):
+        features.append([image.feats for image in prepare(model).predict(images, conf=0.01, **QUIET)])
+    assert nms_calls == [4]
+    assert sum(map(len, features[0]))
+    torch.testing.assert_close(*features, rtol=0, atol=0)
+
+
 def test_rotated_boxes_keep_the_hosts_nms(images, nms_calls, caplog):
     model = hosts.calibrated("yolov8n-obb.yaml", images)
     expected = predictions(model, images)

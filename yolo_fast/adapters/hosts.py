@@ -1,12 +1,17 @@
 """Reaching into a host's objects: one instance at a time, and reversibly."""
 
 import copy
+import functools
 import importlib
 import logging
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
+
+import torch
+
+from yolo_fast import backends
 
 log = logging.getLogger("yolo_fast")
 
@@ -20,6 +25,13 @@ def unwrap(model: Any) -> Any:
         if hasattr(model, name):
             return unwrap(getattr(model, name))
     return model
+
+
+@functools.cache
+def missing_kernel(device: torch.device, in_triton: bool = True) -> str | None:
+    """Why only our reference could run on ``device``, if so. A host's own code is the better fallback."""
+    found = backends.find(device, in_triton)
+    return f"no kernel runs on {device} ({found})" if isinstance(found, str) else None
 
 
 class Switch:

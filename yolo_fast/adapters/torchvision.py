@@ -1,5 +1,6 @@
 """Exact, fast NMS for torchvision's Faster R-CNN (and Mask and Keypoint R-CNN), RetinaNet, FCOS and SSD."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from yolo_fast import ops
-from yolo_fast.adapters.hosts import Switch, divert, undivert
+from yolo_fast.adapters.hosts import Switch, divert, log, missing_kernel, undivert
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,6 +40,14 @@ def _batched_nms(
     host: Callable[..., Tensor], boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float
 ) -> Tensor:
     # An exported graph must run without yolo_fast, and the host gives thresholds outside [0, 1] a meaning.
-    if torch.jit.is_tracing() or not 0 <= iou_threshold <= 1:
+    if torch.jit.is_tracing() or not 0 <= iou_threshold <= 1 or not _has_kernel(boxes.device, boxes.dtype):
         return host(boxes, scores, idxs, iou_threshold)
     return ops.batched_nms(boxes, scores, idxs, iou_threshold)
+
+
+@functools.cache
+def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    reason = "there is no float64 kernel" if dtype == torch.float64 else missing_kernel(device)
+    if reason:
+        log.warning("yolo_fast: keeping torchvision's NMS: %s", reason)
+    return not reason

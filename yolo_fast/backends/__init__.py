@@ -9,7 +9,7 @@ from yolo_fast.backends import native
 from yolo_fast.backends.base import Kernels, Unavailable
 from yolo_fast.backends.triton import TritonKernels
 
-__all__ = ["NAMES", "Kernels", "Unavailable", "kernels", "load", "runs_reference"]
+__all__ = ["NAMES", "Kernels", "Unavailable", "find", "kernels", "load", "runs_reference"]
 
 NAMES = ("cpu", "cuda", "triton", "reference")
 
@@ -33,6 +33,17 @@ def _choose(backend: str | None, device: torch.device, in_triton: bool) -> Kerne
         raise ValueError(f"backend must be None or one of {', '.join(map(repr, NAMES))}, got {backend!r}")
     if backend == "reference":
         return None
+    found = find(device, in_triton, backend)
+    if not isinstance(found, str):
+        return found
+    if backend:
+        raise Unavailable(f"backend={backend!r} cannot run: {found}")
+    _warn_once(f"yolo_fast runs its slower reference on {device}: {found}")
+    return None
+
+
+def find(device: torch.device, in_triton: bool = True, backend: str | None = None) -> Kernels | str:
+    """The first kernels that can run on ``device``, or else why none can."""
     causes = []
     for name in [backend] if backend else {"cpu": ["cpu"], "cuda": ["cuda", "triton"]}.get(device.type, []):
         try:
@@ -40,13 +51,8 @@ def _choose(backend: str | None, device: torch.device, in_triton: bool) -> Kerne
                 raise Unavailable("this head has no Triton kernel")
             return load(name, device)
         except Unavailable as error:
-            if backend:
-                raise Unavailable(f"backend={backend!r} cannot run: {error}") from error
             causes.append(str(error))
-    _warn_once(
-        f"yolo_fast runs its slower reference on {device}: {'; '.join(causes) or 'it has no kernels there'}"
-    )
-    return None
+    return "; ".join(causes) or "it has no kernels there"
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from yolo_fast.adapters.hosts import log, unwrap
+from yolo_fast.adapters.hosts import log, missing_kernel, unwrap
 from yolo_fast.adapters.ultralytics import probes
 from yolo_fast.heads import YOLOv8
 from yolo_fast.ops.loss import loss_terms
@@ -114,6 +114,8 @@ class DetectionLoss:
         if isinstance(host.hyp, dict):  # as in a model that no trainer has set up
             host.hyp = SimpleNamespace(**host.hyp)
         try:
+            if reason := missing_kernel(torch.device(host.device), in_triton=False):
+                raise NotCovered(reason)
             for part in (host.assigner, host.bbox_loss, host.bce):
                 if not type(part).__module__.startswith(("ultralytics.", "torch.")):
                     raise NotCovered(f"it has a custom {type(part).__name__}")

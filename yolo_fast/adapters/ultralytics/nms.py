@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from yolo_fast.adapters import rows
-from yolo_fast.adapters.hosts import log
+from yolo_fast.adapters.hosts import log, missing_kernel
 from yolo_fast.adapters.ultralytics import probes
 
 HOST_MODULE = "ultralytics.utils.nms"
@@ -78,14 +78,16 @@ class CheckedNms:
         self._said = False
 
     def __call__(self, host: Callable[..., Any], prediction: Any, *args: Any, **kwargs: Any) -> Any:
-        shape = _first(prediction).shape
+        first = _first(prediction)
+        shape, device = first.shape, first.device
         # Finished rows need no NMS. For exported models the host tells them only by their size.
         if kwargs.get("end2end") or shape[-1] == 6:
             return host(prediction, *args, **kwargs)
         # Numbers are left out: a server may change its thresholds with every request.
-        key = (shape[1], *kwargs, *[v if type(v) is bool else type(v) for v in (*args, *kwargs.values())])
+        kinds = [value if type(value) is bool else type(value) for value in (*args, *kwargs.values())]
+        key = (device, shape[1], *kwargs, *kinds)
         if key not in self._covered:
-            reason = _difference(host, shape[1], args, kwargs)
+            reason = missing_kernel(device) or _difference(host, shape[1], args, kwargs)
             self._covered[key] = reason is None
             if reason is not None and not self._said:
                 self._said = True
