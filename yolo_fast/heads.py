@@ -132,8 +132,8 @@ class YOLOv1(Head):
     def darknet(cls, **fields: Any) -> "YOLOv1":
         """Darknet's detection layer: flat layout, square-root outputs, rescoring and halved weights."""
         shipped: dict[str, Any] = {"layout": "darknet", "predicts_sqrt": True, "rescore": True}
-        halved = {"lambda_coord": 2.5, "lambda_obj": 0.5, "lambda_noobj": 0.25, "lambda_class": 0.5}
-        return cls(**(shipped | halved | fields))
+        shipped |= {"lambda_coord": 2.5, "lambda_obj": 0.5, "lambda_noobj": 0.25, "lambda_class": 0.5}
+        return cls(**(shipped | fields))
 
     @property
     def grid(self) -> tuple[int, int]:

@@ -146,7 +146,10 @@ class _PlainLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *pred: Tensor) -> tuple[Tensor | None, ...]:
         targets, seen, options, with_terms = call
-        loss, terms, dropped, saved = loss_passes.forward(pred, targets, seen, *options, with_terms)
+        spec, image_size, mean, backend = options
+        loss, terms, dropped, saved = loss_passes.forward(
+            pred, targets, seen, spec, image_size, mean, backend, with_terms
+        )
         _keep(ctx, pred, targets, seen, saved, options)
         return (loss, terms, dropped) if with_terms else (loss,)
 
@@ -156,7 +159,7 @@ class _PlainLoss(torch.autograd.Function):
 
 
 # Function.apply only adds the support for functorch, which is_plain has ruled out.
-_apply_plain = super(torch.autograd.Function, _PlainLoss).apply  # type: ignore[attr-defined]
+_apply_plain = super(torch.autograd.Function, _PlainLoss).apply
 
 
 def _setup_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
