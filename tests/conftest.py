@@ -92,3 +92,11 @@ def data_dir():
     if not os.environ.get("YOLO_FAST_DATA"):
         pytest.skip("needs the test data: set YOLO_FAST_DATA")
     return Path(os.environ["YOLO_FAST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A small generated data set."""
+    from yolo_fast.data import load_dataset, write_shapes
+
+    return load_dataset(write_shapes(tmp_path_factory.mktemp("shapes"), train=24, val=7, test=5, size=48))

@@ -61,7 +61,10 @@ def test_a_made_validation_split_is_the_same_in_every_format(tmp_path):
     layouts = ["voc beside", "yolo beside", "coco folders"]
     datasets = [load_dataset(write(tmp_path / name, name, {"train": SCENES})) for name in layouts]
     first = contents(datasets[0])
-    assert sorted(first["val"]) == ["im4", "im5"]  # a later release must not validate on what this one trained on
+    assert sorted(first["val"]) == [
+        "im4",
+        "im5",
+    ]  # a later release must not validate on what this one trained on
     assert first["train"] | first["val"] == SCENES
     assert all(contents(dataset) == first for dataset in datasets)
     assert "No validation split: 2 images" in datasets[0].summary()

@@ -58,6 +58,12 @@ class Dataset:
                 digest.update(sample.boxes.tobytes() + sample.labels.tobytes())
         return digest.hexdigest()
 
+    def marks(self) -> list[int]:
+        """A hash for each labelled training image, rising. Format and folder do not change it."""
+        labelled = [sample for sample in self.splits.get("train", []) if len(sample.boxes)]
+        keys = (ascii((sample.path.stem, round(sample.boxes.sum()))).encode() for sample in labelled)
+        return sorted(int.from_bytes(hashlib.sha256(key).digest()[:7]) for key in keys)
+
     def summary(self) -> str:
         """Images, boxes per class, and everything dropped or mended with its reason."""
         parts = self.splits.values()

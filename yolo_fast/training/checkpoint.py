@@ -7,6 +7,7 @@ Every later release must read it.
 
 import io
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ class Checkpoint(NamedTuple):
     model: str
     network: Network
     names: list[str]
-    trained_on: str | None = None  # that data's fingerprint
+    trained_on: Sequence[int] = ()  # some of that data's marks
     training: dict[str, Any] | None = None
 
 
@@ -47,7 +48,7 @@ def save(path: Path, checkpoint: Checkpoint) -> None:
         "network": checkpoint.network.describe(),
         "names": checkpoint.names,
         "weights": {name: tensor.cpu() for name, tensor in checkpoint.network.state_dict().items()},
-        "trained_on": checkpoint.trained_on,
+        "trained_on": list(checkpoint.trained_on),
         "training": checkpoint.training,
     }
     buffer = io.BytesIO()  # torch.save would report a full disk as an error about zip positions

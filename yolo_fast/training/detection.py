@@ -28,6 +28,7 @@ from yolo_fast.training.run_folder import BEST, SAMPLES, Row
 
 _SCALES = (0.75, 1.5)  # YOLOv2 draws from 320 to 608 around its 416
 _STEPS_A_SCALE = 10
+_MARKS = 100  # enough for evaluation to know the training images again
 
 
 def train(
@@ -61,6 +62,7 @@ def train(
         if "val" not in dataset.splits:
             raise DataError(f"{dataset.path}: training needs two or more images with boxes")
         first = start.last or first_model(dataset, model, weights, start.options, machine)
+        first = first._replace(trained_on=dataset.marks()[:_MARKS])
         trainer = Trainer(Detection(dataset, first, start.options, machine, backend), machine)
         folder = machine.on_leader(start.open)
         history = trainer.run(folder)

@@ -34,7 +34,7 @@ class Detector:
     network: Network
     names: list[str]
     backend: str | None = None
-    trained_on: str | None = None  # that data's fingerprint
+    trained_on: Sequence[int] = ()  # some of that data's marks
 
     @property
     def head(self) -> Head:

@@ -143,6 +143,5 @@ def headline(map50: float, split: str, images: int) -> str:
 
 
 def _default_split(detector: Detector, dataset: Dataset) -> str:
-    if dataset.held_out == "val" and dataset.made_validation and detector.trained_on != dataset.fingerprint():
-        return "all"
-    return dataset.held_out
+    is_unsplit = dataset.held_out == "val" and dataset.made_validation
+    return "all" if is_unsplit and set(detector.trained_on).isdisjoint(dataset.marks()) else dataset.held_out

@@ -1,11 +1,11 @@
 """The one training loop, for detectors and classifiers, in one process or several."""
 
 import math
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,7 +79,7 @@ class Trainer:
         self.optimiser = Optimiser(self.network, self.options, self.dtype)
         self.history: list[Row] = []
         if state := task.model.training:
-            if task.model.trained_on != task.fingerprint:
+            if state["fingerprint"] != task.fingerprint:
                 raise ValueError(
                     f"{task.data_path} is not the data that this run began with: start anew, with --weights"
                 )
@@ -104,7 +104,7 @@ class Trainer:
         )
         machine.on_leader(lambda: self._save(out))
         reported, progress = -math.inf, history[-1]["progress"] if history else 0.0
-        self._origin = time.monotonic() - (history[-1]["seconds"] if history else 0.0)
+        self._origin = monotonic() - (history[-1]["seconds"] if history else 0.0)
         try:
             with machine.bar("Training", 1, bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}") as bar:
                 while progress < 1:
@@ -151,7 +151,7 @@ class Trainer:
             yield progress, {"loss": loss.detach(), **terms}
 
     def _progress(self, epochs: float) -> float:
-        seconds = time.monotonic() - self._origin
+        seconds = monotonic() - self._origin
         if self.options.minutes:  # the processes must agree on the rate, and on when to stop
             seconds = self.machine.mean(torch.tensor(seconds, dtype=torch.float64)).item()
         return self.options.progress(epochs, seconds)
@@ -176,7 +176,7 @@ class Trainer:
         self.network.eval()
         with machine.autocast(self.dtype):
             figures = self.task.validate(late)
-        clock = {"progress": min(self._progress(epoch + 1), 1.0), "seconds": time.monotonic() - self._origin}
+        clock = {"progress": min(self._progress(epoch + 1), 1.0), "seconds": monotonic() - self._origin}
         return {"epoch": epoch + 1, **clock, "learning_rate": self.optimiser.rate, **losses, **figures}
 
     def _means(self, total: Tensor, count: int) -> list[float]:
@@ -188,19 +188,19 @@ class Trainer:
     def _save(self, out: Path) -> None:
         """last.pt goes last: a run that is cut off before it repeats the epoch, and the other files."""
         task, history = self.task, self.history
-        model = task.model._replace(trained_on=task.fingerprint)
         if history:
             if task.merit(history[-1]) >= max(map(task.merit, history)):
-                checkpoint.save(out / BEST, model._replace(training=None))
+                checkpoint.save(out / BEST, task.model._replace(training=None))
             run_folder.write_metrics(out, history)
         state = {
             "job": task.job,
             "options": asdict(self.options),
             "data": str(task.data_path),
+            "fingerprint": task.fingerprint,
             "optimiser": self.optimiser.state_dict(),
             "history": history,
         }
-        checkpoint.save(out / LAST, model._replace(training=state))
+        checkpoint.save(out / LAST, task.model._replace(training=state))
 
     def _plot(self, out: Path) -> None:
         try:

@@ -1,0 +1,227 @@
+"""The commands, as a user runs them."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from label_files import put, put_image, scenes, write
+from PIL import Image
+from runs import same_weights, tiny, train
+
+from yolo_fast import training
+from yolo_fast.cli import main
+from yolo_fast.data import load_dataset
+
+EXTRAS = ["matplotlib", "torchvision", "yaml", "faster_coco_eval"]
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Runs a command in an empty folder, and gives its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        capsys.readouterr()
+        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def best(shapes, tmp_path_factory):
+    return (
+        train(shapes, tiny("v8"), tmp_path_factory.mktemp("run"), epochs=15, learning_rate=0.02).out
+        / "best.pt"
+    )
+
+
+def test_the_demo_runs_without_the_train_extra(tmp_path):
+    block = f"import runpy, sys; sys.modules.update(dict.fromkeys({EXTRAS})); "
+    command = [sys.executable, "-c", block + "runpy.run_module('yolo_fast', run_name='__main__')"]
+    done = subprocess.run(
+        [*command, "demo", "--minutes", "0.01"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"yolo_loss and backward .* [\d.]+x", done.stdout)
+    assert 'pip install "yolo_fast[train]"' in done.stdout
+    assert re.fullmatch(r"mAP50 [01]\.\d+", done.stdout.splitlines()[-1])
+    assert Image.open(tmp_path / "runs/demo/samples.jpg").width > 400
+
+
+def test_a_killed_run_resumes_to_the_same_result(run, tmp_path):
+    pytest.importorskip("matplotlib")
+    data = write(tmp_path / "voc", "voc tree", {"train": scenes()})
+    command = ["train", str(data), "--size", "64", "--epochs", "3", "--batch-size", "4", "--device", "cpu"]
+    program = f"""if True:
+        import os, signal, torch, yolo_fast.cli
+        torch.set_num_threads({torch.get_num_threads()})
+        calls = iter(range(100))  # the fourth write is last.pt after the first epoch; die before the next is whole
+        os.fsync = lambda file: next(calls) == 5 and os.kill(os.getpid(), signal.SIGKILL)
+        yolo_fast.cli.main({command})"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == -9
+    status, resumed, _ = run("train", "--resume", "--device", "cpu")
+    assert status == 0
+    assert "after epoch 1" in resumed
+    _, whole, _ = run(*command, "--out", "whole")
+    assert "No validation split: 2 images" in whole
+    assert re.search(r"\(val\):\nmAP50 [\d.]+\n$", whole)[0] in resumed
+    assert same_weights("whole/last.pt", "runs/train/last.pt")
+    assert sorted(os.listdir("runs/train")) == [
+        "best.pt",
+        "curves.png",
+        "last.pt",
+        "metrics.csv",
+        "samples.jpg",
+    ]
+
+
+def test_eval_prints_a_table_or_json(run, shapes, best):
+    pytest.importorskip("faster_coco_eval")
+    status, out, errors = run("eval", best, shapes.path, "--json", "--split", "val")
+    report = json.loads(out)
+    assert (status, report["images"], list(report["classes"])) == (0, 7, shapes.names)
+    assert 0 < report["map"] < report["map50"] < 1
+    assert report["map50"] == pytest.approx(np.mean([row["map50"] for row in report["classes"].values()]))
+    assert "triangle" in errors
+    assert run("eval", best, shapes.path, "--split", "val")[1].endswith(f"mAP50 {report['map50']:.4f}\n")
+
+
+def test_eval_without_the_extra_still_gives_voc_map(run, shapes, best, monkeypatch):
+    monkeypatch.setitem(sys.modules, "faster_coco_eval", None)
+    _, out, errors = run("eval", best, shapes.path, "--json")
+    assert (json.loads(out)["map"], json.loads(out)["split"]) == (None, "test")
+    assert re.search(r'warning: COCO AP needs .*pip install "yolo_fast\[train\]"', errors)
+
+
+def test_classes_are_matched_by_name(shapes, best):
+    def scores(detector, dataset):
+        return {
+            name.lower(): row["map50"]
+            for name, row in training.evaluate(detector, dataset, "val")["classes"].items()
+        }
+
+    detector = training.load_detector(best)
+    expected = scores(detector, shapes)
+    assert len(set(expected.values())) == 3
+    turned = [sample._replace(labels=2 - sample.labels) for sample in shapes.split("val")]
+    assert (
+        scores(detector, replace(shapes, names=["Triangle", "SQUARE", "circle"], splits={"val": turned}))
+        == expected
+    )
+    renamed = training.load_detector(best, names=["circle", "box", "triangle"])
+    assert scores(renamed, shapes)["square"] == 0 < expected["square"]
+    with pytest.raises(ValueError, match="no class name is shared"):
+        scores(training.load_detector(best, names=["a", "b", "c"]), shapes)
+
+
+def test_data_without_splits_is_scored_whole_unless_it_was_trained_on(shapes, best, tmp_path):
+    def split(folder):
+        for path in folder.iterdir():
+            put(tmp_path / folder.name / path.name, path.read_bytes())
+        put(tmp_path / folder.name / "classes.txt", "\n".join(shapes.names))
+        return training.evaluate(training.load_detector(best), load_dataset(tmp_path / folder.name))["split"]
+
+    assert (split(shapes.path / "test"), split(shapes.path / "train")) == ("all", "val")
+
+
+def test_detect_gives_boxes_in_each_images_own_upright_pixels(run, shapes, best, tmp_path):
+    small = Image.open(shapes.split("test")[0].path).crop((0, 8, 48, 40))
+    exif = Image.Exif()
+    exif[274] = 6
+    os.makedirs("in/a")
+    small.save("in/x.png")
+    large = small.resize((480, 320), Image.Resampling.NEAREST)
+    large.transpose(Image.Transpose.ROTATE_90).save("in/a/x.png", exif=exif)
+    put(tmp_path / "in/bad.jpg", "?")
+    status, _, errors = run(
+        "detect", best, "in", "--out", "out", "--score-threshold", 0.01, "--max-detections", 1
+    )
+    assert status == 1
+    assert "in/bad.jpg: not a readable image" in errors
+    turned, bad, plain = json.loads((tmp_path / "out/detections.json").read_text())
+    assert (turned["width"], turned["height"], bad["detections"]) == (480, 320, [])
+    assert turned["detections"][0]["box"] == pytest.approx(
+        10 * np.array(plain["detections"][0]["box"]), abs=10
+    )
+    assert (turned["picture"], plain["picture"]) == ("x.png", "x-2.png")
+    drawn = np.asarray(Image.open("out/x.png")) != np.asarray(large)
+    assert 0 < drawn.mean() < 0.1
+    by_call = training.load_detector(best)(Image.open("in/a/x.png"), score_threshold=0.01)
+    assert by_call.boxes[0] == pytest.approx(turned["detections"][0]["box"], abs=0.01)
+
+
+def test_detect_overwrites_only_its_own_pictures(run, best, tmp_path):
+    photo = put_image(tmp_path / "photos/a.jpg").read_bytes()
+    put_image(tmp_path / "others/a.jpg")
+    for out in ("photos", "others"):
+        assert "would be overwritten" in run("detect", best, "photos", "--out", out)[2]
+    assert [run("detect", best, "photos", "--out", "photos/out")[0] for _ in range(2)] == [0, 0]
+    assert sorted(os.listdir("photos/out")) == ["a.jpg", "detections.json"]
+    assert (tmp_path / "photos/a.jpg").read_bytes() == photo
+
+
+def test_a_darknet_model_finds_what_is_in_real_photos(run, data_dir):
+    model = [
+        "--weights",
+        data_dir / "darknet/yolo-fastest-voc.weights",
+        "--names",
+        data_dir / "darknet/voc.names",
+    ]
+    _, out, _ = run(
+        "eval",
+        data_dir / "darknet/yolo-fastest-voc.cfg",
+        data_dir / "voc2012_100",
+        *model,
+        "--json",
+        "--split",
+        "val",
+    )
+    assert json.loads(out)["map50"] > 0.5
+
+
+def test_anchors_reports_and_plots(run, tmp_path):
+    pytest.importorskip("matplotlib")
+    for split in ("train", "val"):
+        put_image(tmp_path / f"data/{split}/a.jpg")
+        put(
+            tmp_path / f"data/{split}/a.txt",
+            "0 0.5 0.5 0.5 0.5\n" * 2 + "0 0.2 0.2 0.25 0.25\n0 0.8 0.8 0.25 0.25",
+        )
+    _, out, _ = run("anchors", "data", "-k", 2)
+    assert "(104.0, 78.0), (208.0, 156.0)\nMean best IoU 1.000\nBoxes that would collide 25.0%" in out
+    assert Image.open("anchors.png").width > 400
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train absent", "no such folder"),
+        ("train", "needs DATA"),
+        ("train DATA --model yolov9", "neither a file nor one of the networks"),
+        ("train DATA --size 100", "multiple of 32"),
+        ("train DATA --epochs 1 --minutes 1", "not both"),
+        ("train DATA --device gpu0", "cannot use the device"),
+        ("train DATA --device cpu --backend cuda", "needs tensors on a cuda device"),
+        ("train DATA --weights absent.pt", "absent.pt"),
+        ("pretrain DATA/train", "two or more classes"),
+        ("eval yolov3-tiny DATA", "give --weights"),
+        ("eval BEST DATA --size 50", "multiple of 8"),
+        ("eval BEST DATA --names NAMES", "has 3 classes, but 2 names"),
+        ("detect BEST absent.jpg --out out", "absent.jpg: no such file"),
+        ("detect BEST DATA/val --out out --iou-threshold 2", "iou_threshold"),
+        ("anchors DATA -k 0", "k must be"),
+    ],
+)
+def test_bad_input_gets_a_message_and_writes_no_file(run, shapes, best, tmp_path, command, message):
+    paths = {"DATA": shapes.path, "BEST": best, "NAMES": put(best.with_name("two.names"), "a\nb")}
+    words = [re.sub("|".join(paths), lambda word: str(paths[word[0]]), word) for word in command.split()]
+    status, _, errors = run(*words)
+    assert status == 1
+    assert re.search(f"yolo-fast: error: .*{message}", errors)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
