@@ -9,6 +9,7 @@ import torch
 
 from yolo_fast import YOLOv5, reference
 from yolo_fast.adapters import torchvision, ultralytics, yolov5
+from yolo_fast.samples import make_rows
 
 OURS = "yolo_fast"
 PREDICT, VALIDATE = {"conf_thres": 0.25}, {"conf_thres": 0.001, "multi_label": True}
@@ -45,7 +46,7 @@ def test_ultralytics_loss(measure, contender, device, images, size, classes, box
     host = pytest.importorskip("ultralytics.utils.loss")
     model = hosts.ultralytics_model(classes, reg_max, device=device)
     preds = hosts.ultralytics_preds(model, images, size)
-    batch = hosts.ultralytics_batch(hosts.target_rows(images, boxes, classes).to(device))
+    batch = hosts.ultralytics_batch(make_rows(images, boxes, classes, device))
     ours, theirs = ultralytics.DetectionLoss(model), host.v8DetectionLoss(model)
     criterion = ours if contender == OURS else theirs
     if contender == OURS:
@@ -64,7 +65,7 @@ def test_ultralytics_loss(measure, contender, device, images, size, classes, box
     [(16, 640, 80, 7), (16, 640, 80, 300), (1, 32, 1, 0), (2, 96, 1203, 1)],
 )
 def test_yolov5_loss(measure, contender, device, images, size, classes, boxes):
-    head, targets = YOLOv5(classes), hosts.target_rows(images, boxes, classes).to(device)
+    head, targets = YOLOv5(classes), make_rows(images, boxes, classes, device)
     pred = [
         torch.randn(images, 3, size // s, size // s, 5 + classes, device=device).requires_grad_()
         for s in head.strides
@@ -120,6 +121,18 @@ def test_ultralytics_nms(measure, request, contender, device, name):
     measure(f"ultralytics NMS, {device}, {name}", contender, lambda: nms(prediction, **options))
 
 
+@beside("ultralytics")
+@pytest.mark.parametrize("images", [1, 32])
+def test_ultralytics_finished_rows(measure, contender, device, images):
+    theirs = pytest.importorskip("ultralytics.utils.nms").non_max_suppression
+    rows = torch.rand(images, 300, 6, device=device)
+    torch.testing.assert_close(
+        ultralytics.non_max_suppression(rows, end2end=True), theirs(rows, end2end=True)
+    )
+    nms = ultralytics.non_max_suppression if contender == OURS else theirs
+    measure(f"ultralytics NMS, {device}, batch {images}, end2end", contender, lambda: nms(rows, end2end=True))
+
+
 @beside("PyTorch and torchvision")
 @pytest.mark.parametrize("name", SCENES)
 def test_yolov5_nms(measure, request, contender, device, name):
@@ -158,9 +171,7 @@ def yolov8n(contender, device, boxes):
     model = hosts.calibrated("yolov8n.yaml", images[:1]).model.to(device)
     model.args = config.get_cfg()
     model.criterion = ultralytics.DetectionLoss(model) if contender == OURS else model.init_criterion()
-    return model, hosts.ultralytics_batch(hosts.target_rows(8, boxes, 80).to(device)) | {
-        "img": images.to(device)
-    }
+    return model, hosts.ultralytics_batch(make_rows(8, boxes, 80, device)) | {"img": images.to(device)}
 
 
 @beside("ultralytics")
@@ -194,3 +205,24 @@ def test_validation_pass(measure, contender, device, boxes):
         nms(preds, threshold, 0.7, multi_label=True)
 
     measure(f"yolov8n validation pass, {device}, 8 x 640, {boxes} boxes", contender, validate)
+
+
+@beside("ultralytics")
+@pytest.mark.parametrize("size", [64, 640])
+def test_predicted_image(measure, contender, device, size):
+    """``model.predict`` from a tensor to its results. One box in twenty passes."""
+    pytest.importorskip("ultralytics")
+    noise = torch.rand(2, 3, size // 8, size // 8, generator=torch.Generator().manual_seed(0))
+    images = torch.nn.functional.interpolate(noise, size, mode="bilinear")
+    model = hosts.calibrated("yolov8n.yaml", images)
+    with torch.no_grad():
+        threshold = model.model(images[:1])[0][0, 4:].amax(0).quantile(0.95).item()
+
+    def predict():
+        return [x.boxes.data for x in model.predict(images[:1], conf=threshold, device=device, verbose=False)]
+
+    expected = predict()
+    if contender == OURS:
+        ultralytics.accelerate(model)
+        assert_same_rows(predict(), expected)
+    measure(f"yolov8n predict, {device}, one image of {size}", contender, predict)

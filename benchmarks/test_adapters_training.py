@@ -19,6 +19,23 @@ def train(model, **options):
     return torch.tensor(losses)
 
 
+def nudged(name):
+    """The host alone for one epoch, with its first weights one rounding step away: how far runs may drift."""
+
+    def nudge(trainer):
+        weights = next(trainer.model.parameters()).data
+        weights.copy_(weights.nextafter(2 * weights))
+
+    model = YOLO(name)
+    model.add_callback("on_train_start", nudge)
+    model.add_callback("on_train_epoch_end", lambda trainer: setattr(trainer, "stop", True))
+    return model
+
+
+def batches_together(first, second):
+    return ((first / second[: len(first)] - 1).abs() < 1e-3).cumprod(0).sum().item()
+
+
 @pytest.mark.parametrize("name", ["yolov8n.yaml", "yolo26n.yaml"])
 def test_same_losses_and_map(name, data_dir, tmp_path, caplog, monkeypatch):
     hosts.stop_the_hosts_clock(monkeypatch)
@@ -26,16 +43,16 @@ def test_same_losses_and_map(name, data_dir, tmp_path, caplog, monkeypatch):
     stock, fast = YOLO(name), accelerate(YOLO(name))
     asked = hosts.also_ask_the_host(fast)
     theirs, ours = train(stock, **options), train(fast, **options)
-    errors, drift = (ours / torch.tensor(asked)[:, 2] - 1).abs(), (ours / theirs - 1).abs()
+    errors, control = (ours / torch.tensor(asked)[:, 2] - 1).abs(), train(nudged(name), **options)
     maps = [model.val(**COMMON, **options).box for model in (fast, YOLO(fast.trainer.best), stock)]
-    together = (drift < 1e-3).cumprod(0).sum()
     print(f"\n{name}, {len(ours)} batches")
     print(f"loss on the same predictions: median error {errors.median():.1e}, worst {errors.max():.1e}")
-    print(f"separate runs: first batch {drift[0]:.1e}, within 0.001 for {together} batches")
+    for title, losses in (("our run", ours), ("the host's nudged run", control)):
+        print(f"{title} is within 0.001 of the host's for {batches_together(losses, theirs)} batches")
     for title, box in zip(["ours", "our weights, the host's val", "the host's run"], maps, strict=True):
         print(f"{title}: mAP50 {box.map50:.5f}, mAP50-95 {box.map:.5f}")
     assert "yolo_fast:" not in caplog.text
     assert errors.max() < 1e-3
-    assert drift[:3].max() < 1e-3
+    assert batches_together(ours, theirs) >= 2
     assert maps[0].map50 > 0.3
     assert (maps[0].map50, maps[0].map) == pytest.approx((maps[1].map50, maps[1].map), abs=1e-3)

@@ -13,19 +13,6 @@ from yolo_fast import YOLOv5
 V5_HYP = {"box": 0.05, "obj": 1.0, "cls": 0.5, "cls_pw": 1.0, "obj_pw": 1.0, "anchor_t": 4.0, "fl_gamma": 0.0}
 
 
-def target_rows(images, boxes, classes, seed=0):
-    """``boxes`` rows an image, sorted by image, with sides from 2% to 40% of it."""
-    generator, count = torch.Generator().manual_seed(seed), images * boxes
-    sizes = (
-        0.02
-        * 20 ** torch.rand(count, 1, generator=generator)
-        * (1 - 0.3 * torch.rand(count, 2, generator=generator))
-    )
-    centres = sizes / 2 + (1 - sizes) * torch.rand(count, 2, generator=generator)
-    labels = torch.randint(classes, (count,), generator=generator)
-    return torch.column_stack([torch.arange(images).repeat_interleave(boxes), labels, centres, sizes])
-
-
 def ultralytics_batch(rows):
     return {"batch_idx": rows[:, 0], "cls": rows[:, 1:2], "bboxes": rows[:, 2:]}
 

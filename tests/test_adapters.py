@@ -10,6 +10,7 @@ from yolo_fast import backends, ops
 from yolo_fast.adapters import torchvision, ultralytics
 from yolo_fast.adapters.hosts import missing_kernel
 from yolo_fast.adapters.ultralytics.nms import CheckedNms
+from yolo_fast.samples import make_rows
 
 
 def test_importing_the_adapters_imports_no_host():
@@ -42,7 +43,7 @@ def test_without_a_kernel_the_hosts_keep_their_code(no_kernels, caplog):
     host_loss = pytest.importorskip("ultralytics.utils.loss").v8DetectionLoss
     host_nms = pytest.importorskip("ultralytics.utils.nms").non_max_suppression
     model, prediction, checked = hosts.ultralytics_model(2), hosts.crowded(1, 20, 2), CheckedNms()
-    inputs = hosts.ultralytics_preds(model, 1, (64, 64)), hosts.ultralytics_batch(hosts.target_rows(1, 2, 2))
+    inputs = hosts.ultralytics_preds(model, 1, (64, 64)), hosts.ultralytics_batch(make_rows(1, 2, 2))
     criterion, detector = ultralytics.DetectionLoss(model), hosts.torchvision_model("SSD", 32)
     images = [torch.rand(3, 32, 32)]
     expected = host_loss(model)(*inputs), host_nms(prediction), detector(images)

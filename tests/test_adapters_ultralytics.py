@@ -10,7 +10,6 @@ import torch
 from hosts import (
     crowded,
     stop_the_hosts_clock,
-    target_rows,
     ultralytics_batch,
     ultralytics_model,
     ultralytics_preds,
@@ -18,6 +17,7 @@ from hosts import (
 
 from yolo_fast.adapters.ultralytics import DetectionLoss, non_max_suppression
 from yolo_fast.adapters.ultralytics.nms import CheckedNms
+from yolo_fast.samples import make_rows
 
 ultralytics = pytest.importorskip("ultralytics")
 host_loss = pytest.importorskip("ultralytics.utils.loss")
@@ -31,7 +31,7 @@ def no_time_limit(monkeypatch):
 
 
 def inputs(model, boxes=5, seed=0):
-    rows = target_rows(3, boxes, model.model[-1].nc, seed)
+    rows = make_rows(3, boxes, model.model[-1].nc, seed=seed)
     return ultralytics_preds(model, 3, (96, 160), seed), ultralytics_batch(rows)
 
 

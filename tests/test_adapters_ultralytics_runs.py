@@ -14,6 +14,7 @@ from PIL import Image
 from yolo_fast import ops
 from yolo_fast.adapters.ultralytics import DetectionLoss, accelerate, restore
 from yolo_fast.adapters.ultralytics.callbacks import use_our_loss
+from yolo_fast.samples import make_rows
 
 ultralytics = pytest.importorskip("ultralytics")
 YOLO = ultralytics.YOLO
@@ -54,7 +55,7 @@ def write_data(folder, images, labels):
 
 @pytest.fixture
 def made_up(tmp_path, images):
-    return write_data(tmp_path / "data", images, hosts.target_rows(4, 3, 80)[:, 1:].split(3))
+    return write_data(tmp_path / "data", images, make_rows(4, 3, 80)[:, 1:].split(3))
 
 
 @pytest.fixture
@@ -155,7 +156,7 @@ def test_two_processes_train_with_our_loss_though_one_has_no_boxes(images, tmp_p
             }
             torch.save(report, tmp_path / f"{torch.distributed.get_rank()}.pt")
 
-    model, labels = accelerate(YOLO("yolo26n.yaml")), hosts.target_rows(1, 3, 80)[:, 1:].split([3, 0, 0, 0])
+    model, labels = accelerate(YOLO("yolo26n.yaml")), make_rows(1, 3, 80)[:, 1:].split([3, 0, 0, 0])
     batches = hosts.also_ask_the_host(model)
     data = write_data(tmp_path / "data", images, labels)
     model.train(OnTwoCpus, **TRAIN, data=data, project=str(tmp_path), mosaic=0.0)

@@ -11,6 +11,7 @@ import torch
 
 from yolo_fast import YOLOv5, reference
 from yolo_fast.adapters.yolov5 import ComputeLoss, non_max_suppression
+from yolo_fast.samples import make_rows
 
 HEAD = YOLOv5(num_classes=4)
 
@@ -22,7 +23,7 @@ def inputs(head=HEAD, boxes=6, seed=0):
         for m, s in zip(head.masks, head.strides, strict=True)
     ]
     pred = [torch.randn(shape, generator=generator).requires_grad_() for shape in shapes]
-    return pred, hosts.target_rows(2, boxes, head.num_classes, seed)
+    return pred, make_rows(2, boxes, head.num_classes, seed=seed)
 
 
 def assert_is_the_loss_of(head, criterion, pred, targets):

@@ -7,9 +7,11 @@ from yolo_fast import geometry
 from yolo_fast.heads import Head, YOLOv1, YOLOv8
 
 
-def make_rows(batch: int, boxes: int, num_classes: int, device: str | torch.device = "cpu") -> Tensor:
+def make_rows(
+    batch: int, boxes: int, num_classes: int, device: str | torch.device = "cpu", seed: int = 0
+) -> Tensor:
     """``boxes`` an image, sorted by image, inside it, with sides spread evenly in log from 0.03 to 0.6."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     count = batch * boxes
     size = 0.03 * 20 ** torch.rand(count, 2, generator=generator)
     centre = size / 2 + (1 - size) * torch.rand(count, 2, generator=generator)

@@ -107,7 +107,8 @@ def _difference(host: Callable[..., Any], channels: int, args: Any, kwargs: dict
     labels = {*range(min(count, 3)), *(rows.wanted_classes(given.get("classes"), count) or [])[:3]}
     probe = probes.nms_batch(channels, sorted(labels))
     for options in (given, given | _USUAL):  # the given numbers may leave nothing to compare
-        ours, theirs = (function(probe.clone(), **options) for function in (non_max_suppression, host))
+        ours: Any = non_max_suppression(probe, **options)
+        theirs = host(probe.clone(), **options)
         if options.get("return_idxs"):
             ours, theirs = [*ours[0], *ours[1]], [*theirs[0], *theirs[1]]
         if [x.tolist() for x in ours] != [x.tolist() for x in theirs]:
