@@ -61,7 +61,7 @@ def test_a_killed_run_resumes_to_the_same_result(run, tmp_path):
     program = f"""if True:
         import os, signal, torch, yolo_fast.cli
         torch.set_num_threads({torch.get_num_threads()})
-        calls = iter(range(100))  # the fourth write is last.pt after the first epoch; die before the next is whole
+        calls = iter(range(100))  # one write to begin with, then best.pt, the CSV and last.pt an epoch
         os.fsync = lambda file: next(calls) == 5 and os.kill(os.getpid(), signal.SIGKILL)
         yolo_fast.cli.main({command})"""
     assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == -9

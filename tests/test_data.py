@@ -70,6 +70,12 @@ def test_a_made_validation_split_is_the_same_in_every_format(tmp_path):
     assert "No validation split: 2 images" in datasets[0].summary()
 
 
+def test_a_class_folder_named_train_is_no_split(tmp_path):
+    write(tmp_path / "train", "voc beside", {"train": SPLIT["train"]})
+    write(tmp_path / "val", "voc beside", {"train": SPLIT["val"]})
+    assert contents(load_dataset(tmp_path)) == {"train": SPLIT["train"], "val": SPLIT["val"]}
+
+
 def test_the_path_may_be_the_yaml_or_a_json(tmp_path):
     pytest.importorskip("yaml")
     assert contents(load_dataset(write(tmp_path / "y", "yolo yaml", SPLIT) / "data.yaml")) == SPLIT
@@ -300,12 +306,12 @@ def mutate(text, chance):
 
 
 @pytest.mark.parametrize("name", SEEDS)
-def test_damaged_label_files_load_soundly_or_name_the_cause(tmp_path, name, rounds=150):
+def test_damaged_label_files_load_soundly_or_name_the_cause(tmp_path, name):
     if name == "data.yaml":
         pytest.importorskip("yaml")
         put(tmp_path / "a.txt", SEEDS["a.txt"])
     chance, loaded = random.Random(0), 0
-    for _ in range(rounds):
+    for _ in range(150):
         try:
             dataset = load_one(tmp_path, name, mutate(SEEDS[name], chance))
         except DataError as error:
@@ -317,7 +323,7 @@ def test_damaged_label_files_load_soundly_or_name_the_cause(tmp_path, name, roun
             assert ((sample.boxes >= 0) & (sample.boxes <= 64)).all()
             assert (sample.boxes[:, 2:] > sample.boxes[:, :2]).all()
             assert ((sample.labels >= 0) & (sample.labels < len(dataset.names))).all()
-    assert 0 < loaded < rounds
+    assert 0 < loaded < 150
 
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60))

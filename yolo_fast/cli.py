@@ -1,7 +1,6 @@
 """The ``yolo-fast`` command. Each subcommand is a thin call into ``yolo_fast.training``."""
 
 import argparse
-import importlib
 import io
 import json
 import os
@@ -71,7 +70,9 @@ def _pretrain(**arguments: Any) -> None:
 
 
 def _check() -> int:
-    return importlib.import_module("yolo_fast.check").run()
+    from yolo_fast import check
+
+    return check.run()
 
 
 def _eval(as_json: bool = False, **arguments: Any) -> None:

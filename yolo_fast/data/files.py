@@ -117,8 +117,12 @@ def split_named(*names: str) -> str | None:
 
 
 def split_of(file: Path, root: Path) -> str | None:
-    """The split that the folders between ``root`` and ``file`` name, the innermost first."""
-    return split_named(*reversed(file.relative_to(root).parts[:-1]))
+    """The split that the folders between ``root`` and ``file`` name.
+
+    The outermost that is named just so decides, as val/train may hold pictures of trains; else the innermost.
+    """
+    folders = file.relative_to(root).parts[:-1]
+    return split_named(*(name for name in folders if _SPLIT.fullmatch(name.lower())), *reversed(folders))
 
 
 def as_path(entry: str) -> PurePosixPath:

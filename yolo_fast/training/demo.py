@@ -12,6 +12,7 @@ from yolo_fast import ops
 from yolo_fast.data import write_shapes
 from yolo_fast.data.dataset import table
 from yolo_fast.heads import YOLOv1
+from yolo_fast.samples import make_pred, make_rows
 from yolo_fast.training import machine, run_folder
 from yolo_fast.training.detection import train
 from yolo_fast.training.loop import Result
@@ -54,11 +55,9 @@ def demo(
 
 def time_ops(device: torch.device, backend: str | None) -> dict[str, tuple[float, float]]:
     """The seconds that each op takes on the reference and on ``backend``."""
-    head, generator = YOLOv1(), torch.Generator().manual_seed(0)
-    pred = torch.rand(_BATCH, 7, 7, 30, generator=generator).to(device).requires_grad_()
-    rows = torch.rand(7 * _BATCH, 6, generator=generator)
-    rows[:, :2] = (rows[:, :2] * torch.tensor([_BATCH, head.num_classes])).floor()
-    rows = rows.to(device)
+    head = YOLOv1()
+    pred = make_pred(head, _BATCH, (448, 448), device)[0].requires_grad_()
+    rows = make_rows(_BATCH, 7, head.num_classes, device)
     jobs: dict[str, Callable[[str | None], object]] = {
         "yolo_loss and backward": lambda on: torch.autograd.grad(
             ops.yolo_loss(pred, rows, head, backend=on), pred
