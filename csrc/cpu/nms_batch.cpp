@@ -1,17 +1,17 @@
 // multiclass_nms and detect: shortlist each image's best candidates, and suppress among them until the cap is
 // reached. If a shortlist runs out first, the image is scanned again for a longer one.
+#include <atomic>
 #include <numeric>
 
 #include "nms/head_source.h"
 #include "nms_kept.h"
 #include "nms_scan.h"
-#include "nms_sort.h"
 
 namespace yf::nms {
 namespace {
 
 constexpr int64_t kLeastShortlist = 4096, kShortlistGrowth = 8;
-constexpr int64_t kScoresWorthAThread = 1 << 16;
+constexpr int64_t kScoresWorthAThread = 1 << 17;
 
 template <class Source>
 class Image {
@@ -20,45 +20,62 @@ class Image {
       : source_(source),
         image_(image),
         found_(found),
-        kept_(options.iou_threshold, !options.class_agnostic && source.classes() > 1) {}
+        grouped_(!options.class_agnostic && source.classes() > 1),
+        kept_(options.iou_threshold, grouped_,
+              min(int64_t{found.limit},
+                  int64_t{source.boxes()} * (options.multi_label ? source.classes() : 1))) {}
 
   bool is_full() const { return count_ == found_.limit; }
 
-  void suppress(std::vector<Key>& keys) {
-    const int64_t size = keys.size();
+  // Sorts about as many keys as the cap is likely to need, and more only if it needs more.
+  void suppress(Key* keys, int64_t count) {
     Device one_thread{Context{}};
-    sort_keys(one_thread, keys.data(), size);
-    kept_.expect(min(size, int64_t{found_.limit - count_}), size);
-    for (int64_t first = 0; first < size && !is_full(); first += Kept::kBlock) {
-      suppress_block(&keys[first], min(size - first, int64_t{Kept::kBlock}));
+    for (Key* const end = keys + count; keys < end && !is_full();) {
+      const int64_t needed =
+          Block::kSize + int64_t{found_.limit - count_} * 5 / 4 * (fed_ + 1) / (count_ + 1);
+      Key* const sorted_end = keys + move_best_forward(keys, end - keys, max(needed, fed_ / 2));
+      sort_keys(one_thread, keys, sorted_end - keys);
+      for (; keys < sorted_end && !is_full(); keys += block_.size) {
+        block_.size = min(sorted_end - keys, int64_t{Block::kSize});
+        suppress_block(keys, end - keys - block_.size);
+      }
     }
   }
 
   void finish() {
     found_.counts[image_] = count_;
-    for (int32_t place = count_; place < found_.limit; ++place) write_padding(found_, image_, place);
+    const Detections found = found_;
+    for (int32_t place = count_; place < found.limit; ++place) write_padding(found, image_, place);
   }
 
  private:
-  void suppress_block(const Key* keys, int size) {
-    Box boxes[Kept::kBlock];
-    int32_t indices[Kept::kBlock], labels[Kept::kBlock];
+  void suppress_block(const Key* keys, int64_t coming) {
+    const int size = block_.size;
+    const uint32_t classes = source_.classes();
+    int32_t indices[Block::kSize], labels[Block::kSize];
     for (int i = 0; i < size; ++i) {
-      indices[i] = id_of(keys[i]) / source_.classes();
-      labels[i] = id_of(keys[i]) % source_.classes();
+      indices[i] = id_of(keys[i]) / classes;
+      labels[i] = id_of(keys[i]) % classes;
+      source_.prefetch_box(image_, indices[i]);
     }
-    for (int i = 0; i < size; ++i) boxes[i] = source_.box(image_, indices[i]);
-    for (uint64_t bits = kept_.feed(boxes, labels, size); bits && !is_full(); bits &= bits - 1) {
+    for (int i = 0; i < size; ++i) block_.set(i, source_.box(image_, indices[i]), grouped_ ? labels[i] : 0);
+    fed_ += size;
+    const Detections found = found_;
+    int32_t count = count_;
+    for (uint64_t bits = kept_.feed(block_, coming); bits && count < found.limit; bits &= bits - 1) {
       const int i = __builtin_ctzll(bits);
-      write_detection(found_, image_, count_++, boxes[i], score_of(keys[i]), labels[i], indices[i]);
+      write_detection(found, image_, count++, block_.box(i), score_of(keys[i]), labels[i], indices[i]);
     }
+    count_ = count;
   }
 
   const Source& source_;
-  int64_t image_;
+  int64_t image_, fed_ = 0;
   const Detections& found_;
-  Kept kept_;
+  bool grouped_;
   int32_t count_ = 0;
+  Block block_;
+  Kept kept_;
 };
 
 template <class Source>
@@ -66,32 +83,41 @@ void post_process(const Context& context, const Source& source, const Options& o
                   const Detections& found) {
   Device device(context);
   const int64_t boxes = source.boxes(), scores = boxes * source.classes(), threads = device.threads();
-  const int64_t capacity = max(kLeastShortlist, kShortlistGrowth * found.limit);
-  // A small batch is cut into parts that the threads share evenly. The result does not depend on the cut.
-  const int64_t even = found.batch < 4 * threads ? threads / std::gcd(threads, found.batch) : 1;
-  const int64_t parts = min(even, 1 + scores / kScoresWorthAThread);
+  const int64_t capacity = min(scores, max(kLeastShortlist, kShortlistGrowth * found.limit));
 
-  std::vector<Shortlist> lists(found.batch * parts, Shortlist(options, source.classes(), capacity));
-  device.each(lists.size(), 200 + scores / parts / 4, [&](int64_t i) {
-    Shortlist list = lists[i];  // a local, since neighbours in `lists` share cache lines
-    Scan(source, i / parts, options.multi_label, list)
-        .run(boxes * (i % parts) / parts, boxes * (i % parts + 1) / parts);
-    lists[i] = std::move(list);
-  });
-
-  int64_t candidates = 0;
-  for (Shortlist& list : lists) candidates += list.keys().size();
-  device.each(found.batch, found.limit + 30 * candidates / max(found.batch, 1), [&](int64_t i) {
-    Shortlist list = std::move(lists[i * parts]);
-    for (int64_t part = 1; part < parts; ++part) list.merge(lists[i * parts + part]);
+  const auto shortlist = [&](int64_t image, int64_t begin, int64_t end, int64_t length, Key from) {
+    Shortlist list(options, source.classes(), length, from);
+    Scan(source, image, options.multi_label, list).run(begin, end);
+    return list;
+  };
+  const auto finish = [&](int64_t i, Shortlist list) {
     Image image(source, i, options, found);
-    image.suppress(list.keys());
-    for (int64_t longer = capacity; !image.is_full() && list.cut() != kHighestKey;) {
-      list = Shortlist(options, source.classes(), longer *= kShortlistGrowth, list.cut());
-      Scan(source, i, options.multi_label, list).run(0, boxes);
-      image.suppress(list.keys());
+    image.suppress(list.keys(), list.size());
+    for (int64_t length = capacity; !image.is_full() && list.cut() != kHighestKey;) {
+      length = min(scores, length * kShortlistGrowth);
+      list = shortlist(i, 0, boxes, length, list.cut());
+      image.suppress(list.keys(), list.size());
     }
     image.finish();
+  };
+
+  // A small batch is cut into parts that the threads share evenly. The result does not depend on the cut.
+  const int64_t even = found.batch < 4 * threads ? threads / std::gcd(threads, found.batch) : 1;
+  const int64_t parts = min(even, 1 + scores / kScoresWorthAThread), cost = 2000 + scores / parts / 4;
+  if (parts == 1) {
+    return device.each(found.batch, cost,
+                       [&](int64_t i) { finish(i, shortlist(i, 0, boxes, capacity, kLowestKey)); });
+  }
+  std::vector<std::optional<Shortlist>> lists(found.batch * parts);
+  std::vector<std::atomic<int64_t>> done(found.batch);
+  device.each(lists.size(), cost, [&](int64_t task) {
+    const int64_t i = task / parts, part = task % parts;
+    lists[task] = shortlist(i, boxes * part / parts, boxes * (part + 1) / parts, capacity, kLowestKey);
+    if (++done[i] < parts) return;
+    for (int64_t other = i * parts; other < (i + 1) * parts; ++other) {
+      if (other != task) lists[task]->merge(*lists[other]);
+    }
+    finish(i, std::move(*lists[task]));
   });
 }
 

@@ -1,8 +1,7 @@
-// The boxes kept so far, in a hash table whose buckets are chains of SIMD-wide chunks. At first a bucket is
-// a group (a class). Once the chains cost more than a search would, it becomes a cell of a Grid.
+// The boxes kept so far. The first few hundred are a plain list, which a vector of candidates runs down.
+// After that they move to a Grid, and the list holds only those of the current block.
 #pragma once
 
-#include <memory>
 #include <optional>
 
 #include "nms_grid.h"
@@ -11,58 +10,31 @@ namespace yf::nms {
 
 class Kept {
  public:
-  static constexpr int kBlock = 64;
+  // At most `capacity` boxes will be kept, and a block more.
+  Kept(float threshold, bool grouped, int64_t capacity)
+      : threshold_(threshold), grouped_(grouped), capacity_(capacity) {}
 
-  Kept(float threshold, bool grouped) : threshold_(threshold), grouped_(grouped) {}
-
-  // Makes room for `more` boxes to be kept, out of `candidates` that are about to be fed.
-  void expect(int64_t more, int64_t candidates);
-
-  // Takes up to kBlock candidates, best first. Bit i of the result says that the i-th is kept. The room that
-  // expect() made may be overrun by one block.
-  uint64_t feed(const Box* boxes, const int32_t* groups, int count);
+  // Takes the next candidates, after which about `coming` more follow, and gives those that are kept.
+  uint64_t feed(const Block& block, int64_t coming);
 
  private:
-  using Chunk = Corners<Floats>;
+  static constexpr int kLongList = 384, kLongestList = 1024;
 
-  struct Bucket {
-    uint32_t chunk;  // the newest; chunk 0 holds empty boxes, so an empty bucket needs no branch
-    int32_t count;
+  struct Entry {
+    Box box;
+    int32_t group;
+    uint32_t low, high;  // the corners, roughly
   };
 
-  struct Table {
-    std::unique_ptr<char[]> memory;
-    Chunk* chunks;
-    Ints* groups;
-    uint32_t* older;
-    Bucket* buckets;
-    uint64_t bucket_count = 0;
-    uint32_t chunk_count = 0;
-
-    Bucket& at(uint64_t hash) const { return buckets[(hash >> 32) * bucket_count >> 32]; }
-  };
-
-  template <bool kGrouped>
-  struct Probe;
-
-  template <bool kGrouped>
-  uint64_t feed_groups(const Box* boxes, const int32_t* groups, int count);
-  template <bool kGrouped>
-  uint64_t feed_cells(const Box* boxes, const int32_t* groups, int count);
-  template <bool kGrouped>
-  bool falls_anywhere(const Box& box, int32_t group) const;
-  template <class Visit>
-  static void each_box(const Table& table, bool grouped, Visit visit);
-
-  void insert(Bucket& bucket, const Box& box, int32_t group);
+  uint32_t feed_lanes(const Boxes& boxes, uint32_t alive);
   void lay_grid();
-  void rebuild();
 
   float threshold_;
   bool grouped_;
-  int64_t size_ = 0, capacity_ = 0, coming_ = 0;
-  Table table_;
+  int64_t capacity_;
   std::optional<Grid> grid_;
+  int size_ = 0;
+  Entry list_[kLongestList + Block::kSize];
 };
 
 }  // namespace yf::nms

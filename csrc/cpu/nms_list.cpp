@@ -5,30 +5,36 @@
 namespace yf::nms {
 namespace {
 
-// 32-bit numbers that are equal exactly where the groups are.
-const int32_t* narrow_groups(Device& device, const Tensor& groups) {
+constexpr int64_t kCachedBoxes = 1 << 15;
+
+// The groups, or other numbers that are equal exactly where those are, and that fit 32 bits.
+Tensor narrow_groups(Device& device, const Tensor groups) {
   const int64_t count = groups.size[0];
-  int32_t* narrow = device.scratch<int32_t>(count);
-  bool fits = true;
-  for (int64_t i = 0; i < count; ++i) {
-    narrow[i] = static_cast<int32_t>(read_group(groups, i));
-    fits &= narrow[i] == read_group(groups, i);
-  }
-  if (fits) return narrow;
+  uint64_t spread = 0;
+  for (int64_t i = 0; i < count; ++i) spread |= read_group(groups, i) + (uint64_t{1} << 31);
+  if (spread >> 32 == 0) return groups;
 
   int64_t* sorted = device.scratch<int64_t>(count);
   for (int64_t i = 0; i < count; ++i) sorted[i] = read_group(groups, i);
   std::sort(sorted, sorted + count);
+  int32_t* places = device.scratch<int32_t>(count);
   for (int64_t i = 0; i < count; ++i) {
-    narrow[i] = std::lower_bound(sorted, sorted + count, read_group(groups, i)) - sorted;
+    places[i] = std::lower_bound(sorted, sorted + count, read_group(groups, i)) - sorted;
   }
-  return narrow;
+  return {{places, DType::kInt32}, 1, {count}, {1}};
 }
 
-void make_keys(const Tensor& scores, Key* keys) {
-  const Data data = scores.data;
+void make_keys(Device& device, const Tensor& scores, Key* keys) {
+  constexpr int64_t kPiece = 1024;
   const int64_t count = scores.size[0], stride = scores.stride[0];
-  for (int64_t i = 0; i < count; ++i) keys[i] = make_key(get(data, i * stride), i);
+  device.each(ceil_div(count, kPiece), kPiece / 2, [=, data = scores.data](int64_t piece) {
+    const int64_t first = piece * kPiece, size = min(count - first, kPiece);
+    float values[kPiece];
+    for (int64_t i = 0; i < size; i += kLanes) {
+      store(values + i, splat(-1), load(data, (first + i) * stride, stride, first_lanes(size - i)));
+    }
+    for (int64_t i = 0; i < size; ++i) keys[first + i] = make_key(values[i], first + i);
+  });
 }
 
 }  // namespace
@@ -39,25 +45,26 @@ int64_t keep_list(const Context& context, const Tensor& boxes, const Tensor& sco
   Device device(context);
   int64_t* keys = keep.as<int64_t>();  // indices are written over the keys that are done with
   Device::prepare(keys, count * sizeof(Key));
-  make_keys(scores, keys);
+  make_keys(device, scores, keys);
   sort_keys(device, keys, count);
-  const int32_t* narrow = groups ? narrow_groups(device, *groups) : nullptr;
+  const Tensor narrow = groups ? narrow_groups(device, *groups) : Tensor{};
 
-  Kept kept(iou_threshold, groups.has_value());
-  kept.expect(count, count);
+  Kept kept(iou_threshold, groups.has_value(), count);
+  Block block;
   const Data data = boxes.data;
   const int64_t row_stride = boxes.stride[0], stride = boxes.stride[1];
   int64_t total = 0;
-  for (int64_t first = 0; first < count; first += Kept::kBlock) {
-    const int size = min(count - first, int64_t{Kept::kBlock});
-    Box block[Kept::kBlock];
-    int32_t block_groups[Kept::kBlock];
+  for (int64_t first = 0; first < count; first += Block::kSize) {
+    const int size = block.size = min(count - first, int64_t{Block::kSize});
     for (int i = 0; i < size; ++i) {
       const int32_t index = id_of(keys[first + i]);
-      block[i] = read_box(data, index * row_stride, stride);
-      if (narrow) block_groups[i] = narrow[index];
+      block.set(i, read_box(data, index * row_stride, stride), narrow.dims ? read_group(narrow, index) : 0);
     }
-    for (uint64_t bits = kept.feed(block, block_groups, size); bits; bits &= bits - 1) {
+    for (int64_t i = first + size; i < min(count, first + 2 * size) && count > kCachedBoxes; ++i) {
+      prefetch(data, id_of(keys[i]) * row_stride, stride, 4);
+      if (narrow.dims) prefetch(narrow.data, id_of(keys[i]) * narrow.stride[0], 1, 1);
+    }
+    for (uint64_t bits = kept.feed(block, count - first - size); bits; bits &= bits - 1) {
       keys[total++] = id_of(keys[first + __builtin_ctzll(bits)]);
     }
   }

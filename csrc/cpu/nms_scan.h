@@ -51,61 +51,42 @@ class Scan {
     source_.rate(image_, first_ + box, multi_label_, list_);
   }
 
-  // Calls hit(start, bits) for blocks of a contiguous run, with a bit for each value above the gate's bar.
-  // id_at(i) is no later than the id of any candidate from the i-th value on.
-  template <class Id, class Hit>
-  YF_INLINE void sift(int64_t offset, int64_t length, Id id_at, Hit hit) {
-    const Data data = gate_.data;
-    for (int64_t start = 0; start < length; start += 64 * kBlock) {
-      const float bar = gate_bar(id_at(start));
-      const int whole = min((length - start) / kBlock, int64_t{64});
-      uint64_t blocks = Sieve(data.type, bar).flag_blocks(data, offset + start, whole);
-      if (whole < 64) blocks |= uint64_t{1} << whole;
-      for (; blocks; blocks &= blocks - 1) {
-        const int64_t block = start + __builtin_ctzll(blocks) * kBlock;
-        uint64_t bits = 0;
-        if (block + kBlock <= length) {
-          for (int i = 0; i < kBlock; i += kLanes) {
-            bits |= uint64_t{lane_bits(load(data, offset + block + i, 1, first_lanes(kLanes)) > bar)} << i;
-          }
-        } else {
-          for (int i = 0; block + i < length; i += kLanes) {
-            const Mask inside = first_lanes(length - block - i);
-            bits |= uint64_t{lane_bits(inside & (load(data, offset + block + i, 1, inside) > bar))} << i;
-          }
-        }
-        hit(block, bits);
-      }
-    }
-  }
-
   // Each value of the run is a candidate of its own.
   __attribute__((noinline)) void offer_run(int64_t offset, int32_t length, int32_t first_id, int32_t step) {
-    const auto id_at = [=](int64_t i) { return static_cast<int32_t>(first_id + i * step); };
-    sift(offset, length, id_at, [&](int64_t block, uint64_t bits) {
-      while (bits) {
-        const int lane = __builtin_ctzll(bits) & -kLanes;
-        const int64_t at = block + lane;
-        const Mask inside = first_lanes(length - at);
-        const Floats scores = source_.score_of_gate(load(gate_.data, offset + at, 1, inside));
-        list_.offer(scores, inside & (scores > list_.bar(id_at(at))), id_at(at), step);
-        bits &= ~(uint64_t{kAllLanes} << lane);
+    const Data data = gate_.data;
+    for (int64_t start = 0; start < length; start += Sieve::kStretch) {
+      const int32_t start_id = first_id + start * step;
+      uint16_t places[Sieve::kStretch];
+      float scores[Sieve::kStretch];
+      const int count =
+          Sieve(data.type, gate_bar(start_id)).list(data, offset + start, length - start, places);
+      for (int i = 0; i < count; ++i) scores[i] = get(data, offset + start + places[i]);
+      for (int i = 0; i < count; i += kLanes) {
+        store(scores + i, splat(-1), source_.score_of_gate(load(scores + i, first_lanes(count - i))));
       }
-    });
+      list_.offer_keys(count, [&](int i) { return make_key(scores[i], start_id + places[i] * step); });
+    }
   }
 
   // The boxes' gates lie end to end.
   void rate_rows() {
     const uint32_t width = gate_.channels;
+    const int64_t length = int64_t{gate_.count} * width;
     int64_t done = 0;
-    const auto id_at = [&](uint32_t i) { return id(i / width); };
-    sift(gate_.offset, gate_.count * width, id_at, [&](int64_t block, uint64_t bits) {
-      while (done - block < kBlock && (bits &= ~uint64_t{0} << max(done - block, 0))) {
-        const int32_t box = static_cast<uint32_t>(block + __builtin_ctzll(bits)) / width;
-        rate(box);
-        done = int64_t{box + 1} * width;
+    for (int64_t start = 0; start < length; start += Sieve::kStretch) {
+      Sieve::Marks marks[Sieve::kStretch / kBlock];
+      const Sieve sieve(gate_.data.type, gate_bar(id(static_cast<uint32_t>(start) / width)));
+      const int count = sieve.mark(gate_.data, gate_.offset + start, length - start, marks);
+      for (int i = 0; i < count; ++i) {
+        const int64_t block = start + marks[i].first;
+        uint64_t bits = marks[i].bits;
+        while (done - block < kBlock && (bits &= ~uint64_t{0} << max(done - block, 0))) {
+          const int32_t box = static_cast<uint32_t>(block + __builtin_ctzll(bits)) / width;
+          rate(box);
+          done = int64_t{box + 1} * width;
+        }
       }
-    });
+    }
   }
 
   // Each channel is a contiguous run over the boxes.
@@ -117,10 +98,30 @@ class Scan {
           .flag_columns(gate_.data, gate_.offset + start, gate_.channel_stride, gate_.channels, blocks,
                         flags);
       for (int k = 0; k < blocks; ++k, start += kBlock) {
-        for (uint64_t bits = flags[k]; bits; bits &= bits - 1) rate(start + __builtin_ctzll(bits));
+        for (int i = 0; i < kBlock && flags[k]; i += kLanes) rate_lanes(start + i, flags[k] >> i & kAllLanes);
       }
     }
     rate_strided(start);
+  }
+
+  // Rates the open ones of kLanes neighbouring columns. Reading a class of one brings in that of the rest.
+  YF_INLINE void rate_lanes(int32_t start, uint32_t open) {
+    if (!source_.gate_is_classes() || !open) {
+      for (; open; open &= open - 1) rate(start + lowest_bit(open));
+      return;
+    }
+    const Gate gate = gate_;
+    const float bar = gate_bar(id(start));
+    Floats best = splat(list_.bar(id(start)));
+    Ints labels = splat(-1);
+    for (int32_t k = 0; k < gate.channels; ++k) {
+      const Floats raw = load(gate.data, gate.offset + start + k * gate.channel_stride, 1, splat(-1));
+      if (!any(raw > bar)) continue;
+      const Floats scores = source_.score_of_gate(raw);
+      labels = select(scores > best, k, labels);
+      best = max(best, scores);
+    }
+    list_.offer(best, labels >= 0, lane_index() * gate.channels + labels + id(start));
   }
 
   // Each box's gate is contiguous, with something else between one and the next.

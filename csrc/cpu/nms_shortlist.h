@@ -3,56 +3,77 @@
 #pragma once
 
 #include <algorithm>
-#include <vector>
+#include <memory>
 
-#include "nms/decisions.h"
+#include "nms_sort.h"
 
 namespace yf::nms {
 
 class Shortlist {
  public:
+  static constexpr int kMostAtOnce = 4096;
+
   // Holds every candidate with a key from `from` up to, but not including, cut().
   Shortlist(const Options& options, int32_t classes, int64_t capacity, Key from = kLowestKey)
-      : options_(options), classes_(classes), capacity_(capacity), from_(from) {}
+      : options_(options),
+        classes_(classes),
+        capacity_(capacity),
+        from_(from),
+        keys_(new Key[capacity + kMostAtOnce]) {}
 
-  std::vector<Key>& keys() { return keys_; }
+  Key* keys() { return keys_.get(); }
+  int64_t size() const { return size_; }
   Key cut() const { return cut_; }
 
   YF_INLINE float bar(int32_t id) const { return id < id_of(cut_) ? bar_before_cut_ : bar_; }
 
-  YF_INLINE void offer(Floats scores, Mask passing, int32_t first_id, int32_t step) {
-    for (int lane : SetLanes(passing)) add(scores[lane], first_id + lane * step);
+  YF_INLINE void offer(Floats scores, Mask passing, Ints ids) {
+    Key* end = keys() + size_;
+    for (int lane : SetLanes(passing)) *end++ = make_key(scores[lane], ids[lane]);
+    admit(end);
+  }
+
+  // Offers key_at(0) to key_at(count - 1), of which there are kMostAtOnce or fewer.
+  template <class KeyAt>
+  YF_INLINE void offer_keys(int count, KeyAt key_at) {
+    Key* __restrict end = keys() + size_;
+    for (int i = 0; i < count; ++i) end[i] = key_at(i);
+    admit(end + count);
   }
 
   void merge(const Shortlist& other) {
-    keys_.insert(keys_.end(), other.keys_.begin(), other.keys_.end());
-    if (min(cut_, other.cut_) != kHighestKey) cut_at(min(cut_, other.cut_));
+    if (other.cut_ < cut_) cut_at(other.cut_);
+    for (int64_t first = 0; first < other.size_; first += kMostAtOnce) {
+      offer_keys(min(other.size_ - first, int64_t{kMostAtOnce}),
+                 [&](int i) { return other.keys_[first + i]; });
+    }
   }
 
  private:
-  YF_INLINE void add(float score, int32_t id) {
-    const Key key = make_key(score, id);
-    if (key < from_ || key >= cut_ || !is_allowed(options_, id, classes_)) return;
-    keys_.push_back(key);
-    if (static_cast<int64_t>(keys_.size()) >= capacity_) halve();
-  }
-
-  // Any cut is right, so the median of a sample will do.
-  __attribute__((noinline)) void halve() {
-    constexpr int kSamples = 31;
-    Key sample[kSamples];
-    for (int i = 0; i < kSamples; ++i) sample[i] = keys_[keys_.size() / kSamples * i];
-    std::nth_element(sample, sample + kSamples / 2, sample + kSamples);
-    cut_at(sample[kSamples / 2]);
-  }
-
-  void cut_at(Key cut) {
-    size_t size = 0;
-    for (const Key key : keys_) {
-      keys_[size] = key;
-      size += key < cut;
+  // Moves the keys of [first, last) that pass to its front, without a branch, and ends the list there.
+  template <class Passes>
+  YF_INLINE void filter(Key* first, Key* last, Passes passes) {
+    for (const Key* at = first; at < last; ++at) {
+      const Key key = *at;
+      *first = key;
+      first += passes(key);
     }
-    keys_.resize(size);
+    size_ = first - keys();
+  }
+
+  // The keys from the list's end up to `last` are new.
+  YF_INLINE void admit(Key* last) {
+    Key* first = keys() + size_;
+    filter(first, last,
+           [from = from_, cut = min(cut_, failing_)](Key key) { return (key >= from) & (key < cut); });
+    if (options_.allowed) {
+      filter(first, keys() + size_, [&](Key key) { return is_allowed(options_, id_of(key), classes_); });
+    }
+    while (size_ > capacity_) cut_at(estimate_key(keys(), size_, capacity_ / 2));
+  }
+
+  __attribute__((noinline)) void cut_at(Key cut) {
+    filter(keys(), keys() + size_, [=](Key key) { return key < cut; });
     cut_ = cut;
     bar_ = score_of(cut);
     bar_before_cut_ = std::nextafter(bar_, -kInfinity);  // a lower id wins a tie
@@ -60,10 +81,10 @@ class Shortlist {
 
   Options options_;
   int32_t classes_;
-  int64_t capacity_;
-  Key from_, cut_ = kHighestKey;
+  int64_t capacity_, size_ = 0;
+  Key from_, cut_ = kHighestKey, failing_ = make_key(options_.score_threshold, 0);
   float bar_ = options_.score_threshold, bar_before_cut_ = bar_;
-  std::vector<Key> keys_;
+  std::unique_ptr<Key[]> keys_;
 };
 
 }  // namespace yf::nms

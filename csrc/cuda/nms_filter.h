@@ -15,8 +15,7 @@ struct Appender {
 
   YF_INLINE float bar(int32_t) const { return options.score_threshold; }
 
-  YF_INLINE void offer(Floats scores, Mask passing, int32_t first_id, int32_t step) const {
-    const int32_t id = passing ? first_id + lane_index() * step : 0;
+  YF_INLINE void offer(Floats scores, Mask passing, Ints id) const {
     passing = passing && is_allowed(options, id, classes);
     const uint32_t bits = lane_bits(passing);
     if (bits == 0) return;

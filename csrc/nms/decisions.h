@@ -31,13 +31,19 @@ YF_INLINE auto suppresses(const Corners<F>& a, const Corners<F>& b, float thresh
 }
 
 // Any other box has an IoU of 0 or NaN with everything, and no IoU is above 1.
-YF_INLINE bool can_clash(const Box& box, float threshold) {
-  return (box.x2 > box.x1) & (area(box) > 0.0f) & (area(box) < kInfinity) & (threshold < 1.0f);
+template <class F>
+YF_INLINE auto can_clash(const Corners<F>& box, float threshold) {
+  return (box.x2 > box.x1) & (area(box) > 0.0f) & (area(box) < (threshold < 1.0f ? kInfinity : 0.0f));
 }
 
 YF_INLINE Box read_box(Data data, int64_t offset, int64_t stride) {
-  return {get(data, offset), get(data, offset + stride), get(data, offset + 2 * stride),
-          get(data, offset + 3 * stride)};
+  if (data.type == DType::kFloat32) {
+    const float* at = static_cast<const float*>(data.address) + offset;
+    return {at[0], at[stride], at[2 * stride], at[3 * stride]};
+  }
+  const uint16_t* at = static_cast<const uint16_t*>(data.address) + offset;
+  return {widen(data.type, at[0]), widen(data.type, at[stride]), widen(data.type, at[2 * stride]),
+          widen(data.type, at[3 * stride])};
 }
 
 YF_INLINE int64_t read_group(const Tensor& groups, int64_t index) {
@@ -52,7 +58,7 @@ using Key = int64_t;
 constexpr Key kLowestKey = INT64_MIN, kHighestKey = INT64_MAX;  // no candidate has either
 
 // Integers in the reverse order of the floats with these bits.
-YF_INLINE int32_t descending(int32_t bits) { return bits < 0 ? bits & INT32_MAX : ~bits; }
+YF_INLINE int32_t descending(int32_t bits) { return bits ^ (~(bits >> 31) | INT32_MIN); }
 
 YF_INLINE Key make_key(float score, int32_t id) {
   const int32_t rank = is_nan(score) ? INT32_MAX : descending(to_bits(score + 0.0f));  // -0 ties with 0

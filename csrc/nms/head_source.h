@@ -81,6 +81,10 @@ class HeadSource {
     return {mine(box.x.low), mine(box.y.low), mine(box.x.high), mine(box.y.high)};
   }
 
+  YF_INLINE void prefetch_box(int64_t image, int32_t index) const {
+    views_.at(head_, Part::kBox, place_of(image, index)).prefetch(1, 4);
+  }
+
  private:
   // A cursor that gives one cell to all lanes, whatever the mask.
   struct OneCell {

@@ -2,8 +2,8 @@
 //
 // A box is rated only if one of its gate values, which are read raw, is above gate_bar(). That test is all
 // that most of the input ever meets. Rating offers candidates to a sink, which has
-//   bar(id)                                 the score that a candidate with this id or a later one must beat
-//   offer(scores, passing, first_id, step)  lane i has the id first_id + i * step
+//   bar(id)                      the score that a candidate with this id or a later one must beat
+//   offer(scores, passing, ids)  a candidate a lane
 #pragma once
 
 #include "nms/decisions.h"
@@ -53,9 +53,12 @@ YF_INLINE BestClass best_class(const ClassRow& row, float floor, const Score& sc
   return {top, min_lanes(select(best == top, label, INT32_MAX))};
 }
 
+// Past the last passing lane, an id might not fit.
+YF_INLINE Ints ids_from(int32_t first, Mask passing) { return first + select(passing, lane_index(), 0); }
+
 template <class Sink>
 YF_INLINE void offer_one(Sink& sink, float score, int32_t id) {
-  if (score > sink.bar(id)) sink.offer(splat(score), first_lanes(1), id, 0);
+  if (score > sink.bar(id)) sink.offer(splat(score), first_lanes(1), splat(id));
 }
 
 // Offers a box under its best class, or under every class.
@@ -71,7 +74,7 @@ YF_INLINE void rate_classes(const ClassRow& row, int32_t box, bool multi_label, 
   for (int64_t first = 0; first < row.classes; first += kLanes) {
     const Floats scores = score(row.at(first));
     const Mask passing = row.from(first) & (scores > sink.bar(id));
-    if (any(passing)) sink.offer(scores, passing, id + first, 1);
+    if (any(passing)) sink.offer(scores, passing, ids_from(id + first, passing));
   }
 }
 
@@ -102,6 +105,10 @@ class ScoreSource {
 
   YF_INLINE Box box(int64_t image, int32_t index) const {
     return read_box(boxes_.data, image * boxes_.stride[0] + index * boxes_.stride[1], boxes_.stride[2]);
+  }
+
+  YF_INLINE void prefetch_box(int64_t image, int32_t index) const {
+    prefetch(boxes_.data, image * boxes_.stride[0] + index * boxes_.stride[1], boxes_.stride[2], 4);
   }
 
  private:

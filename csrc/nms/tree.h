@@ -66,7 +66,7 @@ class Tree {
       for (int32_t first = is_new ? 0 : last + 1 - node.begin; first < row.classes; first += kLanes) {
         const Floats scores = above * softmax(row.at(first));
         const Mask passing = row.from(first) & (scores > sink.bar(id));
-        if (is_new && any(passing)) sink.offer(scores, passing, id + node.begin + first, 1);
+        if (is_new && any(passing)) sink.offer(scores, passing, ids_from(id + node.begin + first, passing));
         for (int lane : SetLanes(passing)) down = down < 0 ? nodes_[node.begin + first + lane].child : down;
         if (down >= 0 && !is_new) break;
       }
