@@ -3,8 +3,7 @@
 namespace yf::nms {
 namespace {
 
-constexpr float kWindowsACell = 3.5f;  // across, for a box of a level's middle size
-constexpr uint32_t kCachedBuckets = 1024;
+constexpr uint32_t kCachedBuckets = 2048;
 constexpr uint32_t kPerColumn = 0xc13fa9a9, kPerRow = 0x91e10da5, kPerLevel = 0xd1b54a33,
                    kPerGroup = 0x9e3779b9;
 
@@ -19,18 +18,23 @@ YF_INLINE Words hash(Ints column, Ints row, uint32_t level, Ints group) {
 
 }  // namespace
 
-Grid::Grid(float threshold, bool grouped, int64_t capacity, float typical_width, float typical_height)
+Grid::Grid(float threshold, bool grouped, int64_t capacity, const Sample& sample)
     : threshold_(threshold),
-      per_width_(1 / clamp(typical_width, 0x1p-40f, 0x1p40f)),
-      per_height_(1 / clamp(typical_height, 0x1p-40f, 0x1p40f)),
+      per_width_(1 / clamp(sample.width, 0x1p-40f, 0x1p40f)),
+      per_height_(1 / clamp(sample.height, 0x1p-40f, 0x1p40f)),
       grouped_(grouped),
       buckets_(capacity / (kLanes * 5 / 8) + 1),
       chunk_count_(buckets_) {
-  float cells = std::ldexp(0.5f / (kWindowsACell * max(1 - threshold, 1e-3f)), kOctaves * kLevels / 2);
+  // A search looks through a window. Large cells spare it buckets, as long as a chunk can hold one.
+  const float window = 2 * max(1 - threshold, 1e-3f);  // in typical boxes
+  const float room = sample.room * per_width_ * per_height_ / capacity;
+  const float cell = min(8 * window, max(2.5f * window, sqrt(room * kLanes / 2)));
+  float cells = std::ldexp(1 / cell, kOctaves * kLevels / 2);
   for (Level& level : levels_) {
     level = {cells * per_width_, cells * per_height_};
     cells /= 1 << kOctaves;
   }
+
   const size_t most = buckets_ + capacity / kLanes, group_count = grouped ? most : 1;
   size_t bytes = (most + 1) * sizeof *chunks_ + group_count * sizeof *groups_ + most * sizeof *links_;
   void* start = memory_.scratch<char>(bytes);
@@ -144,14 +148,17 @@ class Grid::Search {
       const uint32_t i = __builtin_ctzll(cells);
       listed_[count++] = {grid_.bucket_of(all[i / kLanes][i % kLanes]), first + i % kLanes};
     }
-    for (int k = count_; k < count && grid_.buckets_ > kCachedBuckets; ++k) {
-      const uint32_t bucket = listed_[k].bucket;
-      const auto* chunk = reinterpret_cast<const char*>(grid_.chunks_ + bucket);
-      for (size_t line = 0; line < sizeof *grid_.chunks_; line += 64) __builtin_prefetch(chunk + line);
-      __builtin_prefetch(grid_.links_ + bucket);
-      __builtin_prefetch(&grid_.groups_of(bucket));
-    }
+    for (int k = count_; k < count && is_large(); ++k) prefetch_chunk(listed_[k].bucket);
     count_ = count;
+  }
+
+  YF_INLINE bool is_large() const { return grid_.buckets_ > kCachedBuckets; }
+
+  YF_INLINE void prefetch_chunk(uint32_t chunk) const {
+    const auto* corners = reinterpret_cast<const char*>(grid_.chunks_ + chunk);
+    for (size_t line = 0; line < sizeof *grid_.chunks_; line += 64) __builtin_prefetch(corners + line);
+    __builtin_prefetch(grid_.links_ + chunk);
+    if (grid_.grouped_) __builtin_prefetch(grid_.groups_ + chunk);
   }
 
   YF_INLINE bool chunk_suppresses(uint32_t chunk, uint32_t i) const {
@@ -168,6 +175,8 @@ class Grid::Search {
   __attribute__((noinline)) void test_listed() {
     uint64_t fallen = 0;
     for (int k = 0; k < count_; ++k) {
+      // Once more, since a core drops some of the prefetches that come in a burst.
+      if (is_large()) prefetch_chunk(listed_[min(k + 24, count_ - 1)].bucket);
       fallen |= uint64_t{bucket_suppresses(listed_[k].bucket, listed_[k].candidate)} << listed_[k].candidate;
     }
     fallen_ |= fallen;

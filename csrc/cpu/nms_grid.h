@@ -12,8 +12,13 @@ namespace yf::nms {
 
 class Grid {
  public:
-  // Any typical size gives the same answers. It sets the middle level and the cells' shape.
-  Grid(float threshold, bool grouped, int64_t capacity, float typical_width, float typical_height);
+  // What the first boxes are like. It sizes the cells, and any values give the same answers.
+  struct Sample {
+    float width, height;  // of a typical one
+    float room;           // the area that they are spread over, times the number of groups
+  };
+
+  Grid(float threshold, bool grouped, int64_t capacity, const Sample& sample);
 
   void insert(const Block& block, uint64_t chosen);
 

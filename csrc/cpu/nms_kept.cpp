@@ -76,14 +76,22 @@ uint64_t Kept::feed(const Block& block, int64_t coming) {
   return kept;
 }
 
-void Kept::lay_grid() {
+Grid::Sample Kept::sample() const {
   int64_t widths = 0, heights = 0;  // a float's bits are nearly its logarithm, so this gives geometric means
+  uint64_t groups = 0;
+  Box extent = list_[0].box;
   for (int i = 0; i < size_; ++i) {
-    widths += to_bits(list_[i].box.x2 - list_[i].box.x1);
-    heights += to_bits(list_[i].box.y2 - list_[i].box.y1);
+    const Box& box = list_[i].box;
+    widths += to_bits(box.x2 - box.x1);
+    heights += to_bits(box.y2 - box.y1);
+    groups |= uint64_t{1} << (list_[i].group & 63);
+    extent = {min(extent.x1, box.x1), min(extent.y1, box.y1), max(extent.x2, box.x1), max(extent.y2, box.y1)};
   }
-  grid_.emplace(threshold_, grouped_, capacity_ + Block::kSize, from_bits(widths / size_),
-                from_bits(heights / size_));
+  return {from_bits(widths / size_), from_bits(heights / size_), area(extent) * __builtin_popcountll(groups)};
+}
+
+void Kept::lay_grid() {
+  grid_.emplace(threshold_, grouped_, capacity_ + Block::kSize, sample());
   Block block;
   for (const Entry* entry = list_; size_ > 0; size_ -= block.size) {
     block.size = min(size_, Block::kSize);

@@ -27,6 +27,7 @@ class Kept {
   };
 
   uint32_t feed_lanes(const Boxes& boxes, uint32_t alive);
+  Grid::Sample sample() const;
   void lay_grid();
 
   float threshold_;

@@ -27,7 +27,7 @@ Tensor narrow_groups(Device& device, const Tensor groups) {
 void make_keys(Device& device, const Tensor& scores, Key* keys) {
   constexpr int64_t kPiece = 1024;
   const int64_t count = scores.size[0], stride = scores.stride[0];
-  device.each(ceil_div(count, kPiece), kPiece / 2, [=, data = scores.data](int64_t piece) {
+  device.each(ceil_div(count, kPiece), kPiece / 4, [=, data = scores.data](int64_t piece) {
     const int64_t first = piece * kPiece, size = min(count - first, kPiece);
     float values[kPiece];
     for (int64_t i = 0; i < size; i += kLanes) {

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kWindow = 8;
 constexpr int kMaxBits = 11;  // so many buckets' ends still fit the first-level cache
-constexpr int kPiece = 512;
+constexpr int kPiece = 512, kKeysWorthThreads = 1 << 16;
 
 int bit_width(uint64_t x) { return 64 - __builtin_clzll(x | 1); }
 
@@ -72,9 +72,10 @@ void sort_keys(Device& device, Key* keys, int64_t count) {
   std::fill_n(dealt - kWindow, kWindow, kLowestKey);
   std::fill_n(dealt + count, kWindow, kHighestKey);
   const Buckets buckets(keys, dealt, count);
-  device.each(buckets.crowded(), 4 * count / max(buckets.crowded(), 1),
+  const int64_t cost = count > kKeysWorthThreads;  // a key; fewer stay in the cache of the core that goes on
+  device.each(buckets.crowded(), 1 + 4 * cost * count / max(buckets.crowded(), 1),
               [&](int64_t i) { buckets.refine(i); });
-  device.each(ceil_div(count, kPiece), kPiece,
+  device.each(ceil_div(count, kPiece), 1 + cost * kPiece,
               [=](int64_t i) { settle(dealt, keys, i * kPiece, min(count, (i + 1) * kPiece)); });
 }
 
