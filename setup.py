@@ -79,7 +79,7 @@ class BuildKernels(build_ext):
             host = "-Xcompiler=-fPIC,-fvisibility=hidden,-ffp-contract=off"
             command = [*find_nvcc(), *sources["NVCC_FLAGS"], CUDA_TARGETS, host, "-x", "cu"]
         else:
-            command = [*self.compiler.compiler_cxx, *sources["CXX_FLAGS"], "-fPIC", "-Wall", "-DNDEBUG"]
+            command = [*self.compiler.compiler_cxx, *sources["CXX_FLAGS"], "-fPIC", "-Wall", "-g0"]
             if variant == "bindings":
                 command += [
                     "-O2",
@@ -101,9 +101,8 @@ class BuildKernels(build_ext):
             self.compiler.link_shared_object(objects, str(output), extra_postargs=OPENMP, target_lang="c++")
 
     def copy_extensions_to_source(self) -> None:
-        shutil.rmtree(
-            "yolo_fast/_native", ignore_errors=True
-        )  # a module that is no longer built would be stale
+        # A module that is no longer built would be stale.
+        shutil.rmtree("yolo_fast/_native", ignore_errors=True)
         for extension in self.extensions:
             Path(*extension.name.split(".")[:-1]).mkdir(parents=True)
         super().copy_extensions_to_source()
