@@ -11,6 +11,7 @@ from pathlib import Path
 import offline
 import pytest
 import torch
+from offline import tame_ultralytics  # noqa: F401
 
 OURS = "yolo_fast"
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]

@@ -209,9 +209,8 @@ def test_validation_pass(measure, contender, device, boxes):
 
 @beside("ultralytics")
 @pytest.mark.parametrize("size", [64, 640])
-def test_predicted_image(measure, contender, device, size):
+def test_predicted_image(measure, contender, device, size, tame_ultralytics):
     """``model.predict`` from a tensor to its results. One box in twenty passes."""
-    pytest.importorskip("ultralytics")
     noise = torch.rand(2, 3, size // 8, size // 8, generator=torch.Generator().manual_seed(0))
     images = torch.nn.functional.interpolate(noise, size, mode="bilinear")
     model = hosts.calibrated("yolov8n.yaml", images)

@@ -37,8 +37,7 @@ def batches_together(first, second):
 
 
 @pytest.mark.parametrize("name", ["yolov8n.yaml", "yolo26n.yaml"])
-def test_same_losses_and_map(name, data_dir, tmp_path, caplog, monkeypatch):
-    hosts.stop_the_hosts_clock(monkeypatch)
+def test_same_losses_and_map(name, data_dir, tmp_path, caplog, tame_ultralytics):
     options = {"data": hosts.bccd_for_ultralytics(data_dir / "bccd", tmp_path), "project": str(tmp_path)}
     stock, fast = YOLO(name), accelerate(YOLO(name))
     asked = hosts.also_ask_the_host(fast)

@@ -7,6 +7,7 @@ from pathlib import Path
 import offline
 import pytest
 import torch
+from offline import tame_ultralytics  # noqa: F401
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:

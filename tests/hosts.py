@@ -116,11 +116,6 @@ def calibrated(name, images):
     return model
 
 
-def stop_the_hosts_clock(monkeypatch):
-    """On a busy machine Ultralytics' NMS reaches its time limit, and leaves the remaining images empty."""
-    monkeypatch.setattr("ultralytics.utils.nms.time", SimpleNamespace(time=lambda: 0.0))
-
-
 def also_ask_the_host(model):
     """A list that gets, for each batch that this ``YOLO`` trains on, its number of boxes, its loss, and the
     host's loss on the same predictions. Call it after ``accelerate``."""

@@ -1,11 +1,14 @@
-"""Keeps the libraries that tests and benchmarks compare with off the network."""
+"""Keeps the libraries that tests and benchmarks compare with off the network, and out of each other's way."""
 
 import atexit
 import os
 import shutil
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
+import pytest
+import torch
 from PIL import ImageFont
 
 
@@ -19,3 +22,17 @@ def set_up():
     os.environ.update(
         YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=str(folder), ORT_DISABLE_TELEMETRY="1"
     )
+
+
+@pytest.fixture
+def tame_ultralytics(monkeypatch, tmp_path):
+    """A run changes the environment, the number of threads and torch's deterministic mode, and on a busy
+    machine its NMS reaches a time limit and leaves the remaining images empty."""
+    environment = dict(os.environ)
+    monkeypatch.setattr(pytest.importorskip("ultralytics.utils.nms"), "time", SimpleNamespace(time=lambda: 0))
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    monkeypatch.chdir(tmp_path)
+    yield
+    torch.use_deterministic_algorithms(False)
+    os.environ.clear()
+    os.environ.update(environment)

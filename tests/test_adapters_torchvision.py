@@ -52,6 +52,22 @@ def test_a_copy_is_accelerated_on_its_own_and_a_pickle_is_not(calls):
     assert len(calls) == 2
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::FutureWarning")
+def test_a_compiled_model_is_accelerated_and_a_traced_one_is_not(calls, recwarn):
+    model = hosts.torchvision_model("SSD", 64)
+    expected = model(IMAGES[:1])
+    accelerate(model)
+    model.postprocess_detections = torch.compile(model.postprocess_detections, backend="eager")
+    torch.testing.assert_close(model(IMAGES[:1]), expected, rtol=0, atol=0)
+    assert len(calls) == 1
+    assert not [warning for warning in recwarn if "Dynamo" in str(warning.message)]
+
+    model = accelerate(hosts.torchvision_model("SSD", 64))
+    traced = torch.jit.trace(lambda image: model([image])[0]["boxes"], IMAGES[0], check_trace=False)
+    assert "torchvision::nms" in str(traced.inlined_graph)
+    assert len(calls) == 1
+
+
 def test_other_threads_keep_the_hosts_nms_meanwhile(calls):
     boxes = torch.tensor([[0.0, 0, 1, 1]] * 3)
 

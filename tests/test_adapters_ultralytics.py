@@ -7,13 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hosts import (
-    crowded,
-    stop_the_hosts_clock,
-    ultralytics_batch,
-    ultralytics_model,
-    ultralytics_preds,
-)
+from hosts import crowded, ultralytics_batch, ultralytics_model, ultralytics_preds
 
 from yolo_fast.adapters.ultralytics import DetectionLoss, non_max_suppression
 from yolo_fast.adapters.ultralytics.nms import CheckedNms
@@ -23,11 +17,7 @@ ultralytics = pytest.importorskip("ultralytics")
 host_loss = pytest.importorskip("ultralytics.utils.loss")
 host_nms = pytest.importorskip("ultralytics.utils.nms")
 pytest.importorskip("torchvision")  # without it the host's NMS is a loop of its own, with an unstable sort
-
-
-@pytest.fixture(autouse=True)
-def no_time_limit(monkeypatch):
-    stop_the_hosts_clock(monkeypatch)
+pytestmark = pytest.mark.usefixtures("tame_ultralytics")
 
 
 def inputs(model, boxes=5, seed=0):

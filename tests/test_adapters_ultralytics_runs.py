@@ -18,24 +18,11 @@ from yolo_fast.samples import make_rows
 
 ultralytics = pytest.importorskip("ultralytics")
 YOLO = ultralytics.YOLO
+pytestmark = pytest.mark.usefixtures("tame_ultralytics")
 
 SIZE = 96
 QUIET = {"imgsz": SIZE, "batch": 4, "device": "cpu", "workers": 0, "plots": False, "verbose": False}
 TRAIN = QUIET | {"epochs": 2, "pretrained": False, "amp": False, "optimizer": "SGD", "nbs": 4}
-
-
-@pytest.fixture(autouse=True)
-def keep_the_process_as_it_was(monkeypatch, tmp_path):
-    """A run changes the environment, the number of threads and torch's deterministic mode."""
-    environment, threads = dict(os.environ), torch.get_num_threads()
-    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
-    monkeypatch.chdir(tmp_path)
-    hosts.stop_the_hosts_clock(monkeypatch)
-    yield
-    assert torch.get_num_threads() == threads
-    torch.use_deterministic_algorithms(False)
-    os.environ.clear()
-    os.environ.update(environment)
 
 
 @pytest.fixture(scope="module")

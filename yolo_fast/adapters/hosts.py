@@ -77,7 +77,12 @@ class Diverted:
         self.method, self.switch, self.replacement = method, switch, replacement
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.switch.run(self.replacement, self.method, *args, **kwargs)
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # the graph must run without yolo_fast
+            return self.method(*args, **kwargs)
+        run = self.switch.run
+        if torch.compiler.is_compiling():
+            run = torch.compiler.disable(run)  # the compiler cannot follow a rebinding
+        return run(self.replacement, self.method, *args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Diverted":
         return Diverted(copy.deepcopy(self.method, memo), self.switch, self.replacement)

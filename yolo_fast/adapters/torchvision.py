@@ -39,8 +39,8 @@ def restore(model: Model) -> Model:
 def _batched_nms(
     host: Callable[..., Tensor], boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float
 ) -> Tensor:
-    # An exported graph must run without yolo_fast, and the host gives thresholds outside [0, 1] a meaning.
-    if torch.jit.is_tracing() or not 0 <= iou_threshold <= 1 or not _has_kernel(boxes.device, boxes.dtype):
+    # The host gives thresholds outside [0, 1] a meaning.
+    if not 0 <= iou_threshold <= 1 or not _has_kernel(boxes.device, boxes.dtype):
         return host(boxes, scores, idxs, iou_threshold)
     return ops.batched_nms(boxes, scores, idxs, iou_threshold)
 
