@@ -5,7 +5,7 @@ import math
 import random
 
 import torch
-from loss_cases import random_pred, random_rows, shapes
+from loss_cases import poisoned_memory, random_pred, random_rows, shapes
 
 from yolo_fast import YOLOX, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, geometry, ops
 
@@ -159,7 +159,8 @@ def run(backend, seed, rounds):
     """On CPU tensors. A failure's note says how to repeat its round alone."""
     for number in range(seed, seed + rounds):
         try:
-            _round(backend, random.Random(number))
+            with poisoned_memory(backend):
+                _round(backend, random.Random(number))
         except Exception as error:
             error.add_note(f"fuzz_loss.run({backend!r}, {number}, 1)")
             raise

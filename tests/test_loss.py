@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+import random
 
+import fuzz_loss
 import golden
 import pytest
 import torch
@@ -28,6 +30,7 @@ from loss_cases import (
 )
 
 from yolo_fast import YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, ops, reference
+from yolo_fast.ops.rows import in_triton
 
 pytestmark = quiet_interpreter
 
@@ -83,6 +86,18 @@ def test_random_batches(head, backend, device):
         assert list(result.terms) == [*head.terms, "dropped"]
         assert result.terms["dropped"].dtype == torch.int64
         torch.testing.assert_close(sum(result.terms[name] for name in head.terms), result.loss)
+
+
+@pytest.mark.backends("cpu", "cuda", "triton")
+def test_random_heads_and_layouts(backend, device):
+    """In float32, as YOLOX's costs of a million round too coarsely to rank as they do in float64."""
+    for seed in range(12 if is_simulated(backend, device) else 100):
+        rng = random.Random(seed)
+        head, size, pred, rows = fuzz_loss.random_case(rng)
+        if backend != "triton" or in_triton(head):
+            given = [fuzz_loss.relaid(tensor.to(device), rng) for tensor in pred]
+            result = run(given, rows, head, backend, device, image_size=size, seen=0)
+            assert_close(result, run(pred, rows, head, "reference", "cpu", image_size=size, seen=0), 1e-4)
 
 
 @over_heads(*MAIN)
