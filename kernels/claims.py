@@ -61,10 +61,11 @@ def allocate(geometry: Geometry, objects: int, device: torch.device) -> Claims:
         raise ValueError(f"Triton takes {_MAX_COUNT} rows and predicted boxes, got {objects} and {slots}")
     # Triton compiles a kernel anew for each alignment of its pointers, so all parts stay on 16 bytes.
     sizes = [-(-size // 4) * 4 for size in (2, slots, batch, batch * CHAINS.value)]
-    lists = torch.zeros(sum(sizes), dtype=torch.int32, device=device).split(sizes)
+    zeros = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
+    status, slot_lists, image_counts, image_lists = zeros.split_with_sizes(sizes)
     boxes = torch.empty((objects + 1, 4), dtype=torch.float32, device=device)
     links = torch.empty((objects + 1, 2 + len(geometry.levels)), dtype=torch.int32, device=device)
-    return Claims(*lists, boxes, links)
+    return Claims(status, slot_lists, image_counts, image_lists, boxes, links)
 
 
 def claim(rows: torch.Tensor, geometry: Geometry, classes: int, anchors: Anchors, masks: Masks) -> Claims:

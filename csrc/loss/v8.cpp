@@ -5,7 +5,8 @@
 namespace yf {
 namespace {
 
-constexpr int64_t kStreamElements = 16 * kTaskElements;
+// A lane adds its share in float32, so few lanes get shorter tasks.
+constexpr int64_t kStreamElements = kTaskElements * (kLanes < 16 ? kLanes : 16);
 
 // An image's scores as runs along whichever dimension is nearer in memory, or as one run if they allow it.
 struct Background {

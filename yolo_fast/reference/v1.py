@@ -89,8 +89,8 @@ def _in_box_zero(values: Tensor, per_cell: int) -> Tensor:
 def _responsible(box: Tensor, true_box: Tensor, head: YOLOv1) -> tuple[Tensor, Tensor]:
     """Each cell's box of highest IoU, or the nearest if all are 0, and that IoU: both ``[N, cells, 1]``."""
     ours, theirs = _in_image_units(box, head), _in_image_units(true_box, head)
-    extents = [centred(vector[:2], vector[2:]) for vector in (ours, theirs)]
-    overlap = iou(*(cornered(extent.low, extent.high) for extent in extents))
+    predicted, truth = (centred(vector[:2], vector[2:]) for vector in (ours, theirs))
+    overlap = iou(cornered(predicted.low, predicted.high), cornered(truth.low, truth.high))
     best, first = overlap.max(2, keepdim=True)
     nearest = (ours - theirs).square().sum(0).argmin(2, keepdim=True)
     return torch.where(best == 0, nearest, first), best
