@@ -107,7 +107,8 @@ def _check_pair(boxes: Tensor, scores: Tensor) -> None:
         )
     if boxes.dtype not in _FLOATS or scores.dtype not in _FLOATS:
         raise TypeError(
-            f"boxes and scores must be float32, float16, bfloat16 or float64, got {boxes.dtype} and {scores.dtype}"
+            "boxes and scores must be float32, float16, bfloat16 or float64, "
+            f"got {boxes.dtype} and {scores.dtype}"
         )
     if boxes.device != scores.device:
         raise ValueError(f"boxes and scores must be on one device, got {boxes.device} and {scores.device}")

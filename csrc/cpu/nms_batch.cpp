@@ -11,6 +11,7 @@ namespace yf::nms {
 namespace {
 
 constexpr int64_t kLeastShortlist = 4096, kShortlistGrowth = 8;
+constexpr int kBoxesAhead = 2;
 constexpr int64_t kScoresWorthAThread = 1 << 17;
 
 template <class Source>
@@ -29,16 +30,20 @@ class Image {
 
   // Sorts about as many keys as the cap is likely to need, and more only if it needs more.
   void suppress(Key* keys, int64_t count) {
-    Device one_thread{Context{}};
-    for (Key* const end = keys + count; keys < end && !is_full();) {
-      const int64_t needed =
-          Block::kSize + int64_t{found_.limit - count_} * 5 / 4 * (fed_ + 1) / (count_ + 1);
-      Key* const sorted_end = keys + move_best_forward(keys, end - keys, max(needed, fed_ / 2));
-      sort_keys(one_thread, keys, sorted_end - keys);
-      for (; keys < sorted_end && !is_full(); keys += block_.size) {
-        block_.size = min(sorted_end - keys, int64_t{Block::kSize});
-        suppress_block(keys, end - keys - block_.size);
+    while (count > 0 && !is_full()) {
+      Device one_thread{Context{}};
+      const int64_t room = found_.limit - count_;
+      const int64_t wanted = Block::kSize + max(room * (fed_ + 1) / (count_ + 1) / 4 * 5, fed_ / 2);
+      if (count < 2 * wanted) {
+        sort_keys(one_thread, keys, count);
+        return suppress_sorted(keys, count, 0);
       }
+      const Key cut = estimate_key(keys, count, wanted);
+      Key* best = one_thread.scratch<Key>(count);
+      const int64_t size = filter_keys(keys, keys + count, best, between(kLowestKey, cut)) - best;
+      sort_keys(one_thread, best, size);
+      suppress_sorted(best, size, count - size);
+      if (!is_full()) count = filter_keys(keys, keys + count, keys, between(cut, kHighestKey)) - keys;
     }
   }
 
@@ -49,6 +54,13 @@ class Image {
   }
 
  private:
+  void suppress_sorted(const Key* keys, int64_t count, int64_t coming) {
+    for (int64_t first = 0; first < count && !is_full(); first += Block::kSize) {
+      block_.size = min(count - first, int64_t{Block::kSize});
+      suppress_block(keys + first, count - first - block_.size + coming);
+    }
+  }
+
   void suppress_block(const Key* keys, int64_t coming) {
     const int size = block_.size;
     const uint32_t classes = source_.classes();
@@ -56,9 +68,11 @@ class Image {
     for (int i = 0; i < size; ++i) {
       indices[i] = id_of(keys[i]) / classes;
       labels[i] = id_of(keys[i]) % classes;
-      source_.prefetch_box(image_, indices[i]);
     }
-    for (int i = 0; i < size; ++i) block_.set(i, source_.box(image_, indices[i]), grouped_ ? labels[i] : 0);
+    for (int i = -kBoxesAhead; i < size; ++i) {
+      if (i + kBoxesAhead < size) source_.prefetch_box(image_, indices[i + kBoxesAhead]);
+      if (i >= 0) block_.set(i, source_.box(image_, indices[i]), grouped_ ? labels[i] : 0);
+    }
     fed_ += size;
     const Detections found = found_;
     int32_t count = count_;

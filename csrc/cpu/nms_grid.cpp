@@ -3,20 +3,51 @@
 namespace yf::nms {
 namespace {
 
-constexpr uint32_t kCachedBuckets = 2048;
 constexpr uint32_t kPerColumn = 0xc13fa9a9, kPerRow = 0x91e10da5, kPerLevel = 0xd1b54a33,
                    kPerGroup = 0x9e3779b9;
 
 // Never falls as the position rises.
-YF_INLINE Ints cell_of(Floats position, float cells) {
+template <class F>
+YF_INLINE Ints cell_of(Floats position, F cells) {
   return truncate(min(splat(0x1p29f), max(splat(-0x1p29f), position * cells)));
 }
 
-YF_INLINE Words hash(Ints column, Ints row, uint32_t level, Ints group) {
-  return (Words)column * kPerColumn + (Words)row * kPerRow + level * kPerLevel + (Words)group * kPerGroup;
+YF_INLINE Words hash(Ints column, Ints row, Ints level, Ints group) {
+  return (Words)column * kPerColumn + (Words)row * kPerRow + (Words)level * kPerLevel +
+         (Words)group * kPerGroup;
 }
 
 }  // namespace
+
+// How many cells of a level make one of the first.
+template <class I>
+YF_INLINE auto Grid::scale_of(I level) {
+  return from_bits((127 - kOctaves * level) << 23);
+}
+
+// By the longer side.
+YF_INLINE Ints Grid::level_of(const Corners<Floats>& boxes) const {
+  const Floats side = max((boxes.x2 - boxes.x1) * per_width_, (boxes.y2 - boxes.y1) * per_height_);
+  const Ints octave = (to_bits(side * sqrt(to_float(1 << kOctaves))) >> 23) - 127 + kOctaves * kLevels / 2;
+  return min(splat(kLevels - 1), max(splat(0), octave) / kOctaves);
+}
+
+YF_INLINE Words Grid::home_of(const Boxes& boxes, Ints levels) const {
+  const Ints column = cell_of(boxes.corners.x1, columns_ * scale_of(levels));
+  return hash(column, cell_of(boxes.corners.y1, rows_ * scale_of(levels)), levels, boxes.groups);
+}
+
+YF_INLINE void Grid::prefetch_chunk(uint32_t chunk) const {
+  const auto* corners = reinterpret_cast<const char*>(chunks_ + chunk);
+  for (size_t line = 0; line < sizeof *chunks_; line += 64) __builtin_prefetch(corners + line);
+  __builtin_prefetch(links_ + chunk);
+  if (grouped_) __builtin_prefetch(groups_ + chunk);
+}
+
+void Grid::prefetch(const Boxes& boxes) const {
+  const Words homes = home_of(boxes, level_of(boxes.corners));
+  for (int lane = 0; lane < kLanes; ++lane) prefetch_chunk(bucket_of(homes[lane]));
+}
 
 Grid::Grid(float threshold, bool grouped, int64_t capacity, const Sample& sample)
     : threshold_(threshold),
@@ -29,11 +60,8 @@ Grid::Grid(float threshold, bool grouped, int64_t capacity, const Sample& sample
   const float window = 2 * max(1 - threshold, 1e-3f);  // in typical boxes
   const float room = sample.room * per_width_ * per_height_ / capacity;
   const float cell = min(8 * window, max(2.5f * window, sqrt(room * kLanes / 2)));
-  float cells = std::ldexp(1 / cell, kOctaves * kLevels / 2);
-  for (Level& level : levels_) {
-    level = {cells * per_width_, cells * per_height_};
-    cells /= 1 << kOctaves;
-  }
+  columns_ = std::ldexp(per_width_ / cell, kOctaves * kLevels / 2);
+  rows_ = std::ldexp(per_height_ / cell, kOctaves * kLevels / 2);
 
   const size_t most = buckets_ + capacity / kLanes, group_count = grouped ? most : 1;
   size_t bytes = (most + 1) * sizeof *chunks_ + group_count * sizeof *groups_ + most * sizeof *links_;
@@ -67,11 +95,7 @@ void Grid::insert(const Block& block, uint64_t chosen) {
     const Floats width = corners.x2 - corners.x1, height = corners.y2 - corners.y1, size = area(corners);
     const Mask wanted = can_clash(corners, threshold_) &
                         ((splat(static_cast<int32_t>(chosen >> first)) >> lane_index() & 1) != 0);
-    const Floats side = max(width * per_width_, height * per_height_) * sqrt(to_float(1 << kOctaves));
-    const Ints octave = max(splat(0), (to_bits(side) >> 23) - 127 + kOctaves * kLevels / 2);
-    const Ints numbers = min(splat(kLevels - 1), octave / kOctaves);
-
-    Words hashes{};
+    const Ints numbers = level_of(corners);
     for (uint32_t left = lane_bits(wanted); left;) {
       const int number = numbers[lowest_bit(left)];
       const Mask here = wanted & (numbers == number);
@@ -85,9 +109,8 @@ void Grid::insert(const Block& block, uint64_t chosen) {
         level.smallest = min_lanes(select(here, min(size, level.smallest), kInfinity));
         occupied_levels_ |= 1u << number;
       }
-      const Ints column = cell_of(corners.x1, level.columns), row = cell_of(corners.y1, level.rows);
-      hashes = select(here, hash(column, row, number, boxes.groups), hashes);
     }
+    const Words hashes = home_of(boxes, numbers);
     for (int lane : SetLanes(wanted)) put(bucket_of(hashes[lane]), boxes.box(lane), boxes.groups[lane]);
   }
 }
@@ -124,11 +147,13 @@ class Grid::Search {
       const Level& level = grid_.levels_[lowest_bit(left)];
       const Mask alike = valid & (size * share <= level.largest) & (level.smallest * share <= size);
       if (!any(alike)) continue;
-      const Ints column = cell_of(corners.x1 - reach * min(width * ratio, level.widest), level.columns);
-      const Ints row = cell_of(corners.y1 - reach * min(height * ratio, level.tallest), level.rows);
-      const Window window{hash(column, row, lowest_bit(left), boxes.groups),
-                          cell_of(corners.x1 + reach * width, level.columns) - column,
-                          cell_of(corners.y1 + reach * height, level.rows) - row};
+      const float columns = grid_.columns_ * scale_of(lowest_bit(left));
+      const float rows = grid_.rows_ * scale_of(lowest_bit(left));
+      const Ints column = cell_of(corners.x1 - reach * min(width * ratio, level.widest), columns);
+      const Ints row = cell_of(corners.y1 - reach * min(height * ratio, level.tallest), rows);
+      const Window window{hash(column, row, splat(lowest_bit(left)), boxes.groups),
+                          cell_of(corners.x1 + reach * width, columns) - column,
+                          cell_of(corners.y1 + reach * height, rows) - row};
       const Mask narrow = alike & (window.more_columns < 2) & (window.more_rows < 2);
       const uint32_t right = lane_bits(narrow & (window.more_columns > 0));
       const uint32_t down = lane_bits(narrow & (window.more_rows > 0));
@@ -148,17 +173,8 @@ class Grid::Search {
       const uint32_t i = __builtin_ctzll(cells);
       listed_[count++] = {grid_.bucket_of(all[i / kLanes][i % kLanes]), first + i % kLanes};
     }
-    for (int k = count_; k < count && is_large(); ++k) prefetch_chunk(listed_[k].bucket);
+    for (int k = count_; k < count && grid_.outgrows_cache(); ++k) grid_.prefetch_chunk(listed_[k].bucket);
     count_ = count;
-  }
-
-  YF_INLINE bool is_large() const { return grid_.buckets_ > kCachedBuckets; }
-
-  YF_INLINE void prefetch_chunk(uint32_t chunk) const {
-    const auto* corners = reinterpret_cast<const char*>(grid_.chunks_ + chunk);
-    for (size_t line = 0; line < sizeof *grid_.chunks_; line += 64) __builtin_prefetch(corners + line);
-    __builtin_prefetch(grid_.links_ + chunk);
-    if (grid_.grouped_) __builtin_prefetch(grid_.groups_ + chunk);
   }
 
   YF_INLINE bool chunk_suppresses(uint32_t chunk, uint32_t i) const {
@@ -175,8 +191,6 @@ class Grid::Search {
   __attribute__((noinline)) void test_listed() {
     uint64_t fallen = 0;
     for (int k = 0; k < count_; ++k) {
-      // Once more, since a core drops some of the prefetches that come in a burst.
-      if (is_large()) prefetch_chunk(listed_[min(k + 24, count_ - 1)].bucket);
       fallen |= uint64_t{bucket_suppresses(listed_[k].bucket, listed_[k].candidate)} << listed_[k].candidate;
     }
     fallen_ |= fallen;

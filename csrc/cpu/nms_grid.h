@@ -25,11 +25,14 @@ class Grid {
   // Those of the block that a box in here suppresses.
   uint64_t fallen(const Block& block) const;
 
+  // Starts to fetch the buckets where these boxes would live.
+  void prefetch(const Boxes& boxes) const;
+  bool outgrows_cache() const { return buckets_ * sizeof *chunks_ > 8 << 20; }
+
  private:
   static constexpr int kLevels = 32, kOctaves = 3;
 
   struct Level {
-    float columns, rows;  // a pixel
     float widest = 0, tallest = 0, largest = 0, smallest = kInfinity;
   };
 
@@ -43,9 +46,15 @@ class Grid {
 
   uint32_t bucket_of(uint32_t hash) const { return uint64_t{hash} * buckets_ >> 32; }
   Ints& groups_of(uint32_t chunk) const { return groups_[grouped_ ? chunk : 0]; }
+  template <class I>
+  static auto scale_of(I level);
+  Ints level_of(const Corners<Floats>& boxes) const;
+  Words home_of(const Boxes& boxes, Ints levels) const;
+  void prefetch_chunk(uint32_t chunk) const;
   void put(uint32_t bucket, const Box& box, int32_t group);
 
   float threshold_, per_width_, per_height_;
+  float columns_, rows_;  // to a pixel, on the first level
   bool grouped_;
   uint32_t buckets_, chunk_count_, occupied_levels_ = 0;
   Level levels_[kLevels];

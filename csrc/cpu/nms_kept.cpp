@@ -61,10 +61,12 @@ YF_INLINE uint32_t Kept::feed_lanes(const Boxes& boxes, uint32_t alive) {
   return alive;
 }
 
-uint64_t Kept::feed(const Block& block, int64_t coming) {
+uint64_t Kept::feed(const Block& block, int64_t coming, const Block* next) {
   const uint64_t alive = block.all() & ~(grid_ ? grid_->fallen(block) : 0);
   uint64_t kept = 0;
   for (int first = 0; first < block.size; first += kLanes) {
+    // A few at a time, since a core drops prefetches that come in a burst.
+    if (next && grid_ && grid_->outgrows_cache()) grid_->prefetch(next->parts[first / kLanes]);
     kept |= uint64_t{feed_lanes(block.parts[first / kLanes], alive >> first & kAllLanes)} << first;
   }
   if (grid_) {

@@ -14,8 +14,9 @@ class Kept {
   Kept(float threshold, bool grouped, int64_t capacity)
       : threshold_(threshold), grouped_(grouped), capacity_(capacity) {}
 
-  // Takes the next candidates, after which about `coming` more follow, and gives those that are kept.
-  uint64_t feed(const Block& block, int64_t coming);
+  // Takes the next candidates, after which about `coming` more follow, and gives those that are kept. `next`,
+  // if there is one, is what the following call will take.
+  uint64_t feed(const Block& block, int64_t coming, const Block* next = nullptr);
 
  private:
   static constexpr int kLongList = 384, kLongestList = 1024;

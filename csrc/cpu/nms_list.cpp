@@ -49,22 +49,27 @@ int64_t keep_list(const Context& context, const Tensor& boxes, const Tensor& sco
   sort_keys(device, keys, count);
   const Tensor narrow = groups ? narrow_groups(device, *groups) : Tensor{};
 
-  Kept kept(iou_threshold, groups.has_value(), count);
-  Block block;
-  const Data data = boxes.data;
-  const int64_t row_stride = boxes.stride[0], stride = boxes.stride[1];
-  int64_t total = 0;
-  for (int64_t first = 0; first < count; first += Block::kSize) {
-    const int size = block.size = min(count - first, int64_t{Block::kSize});
+  const auto gather = [=, data = boxes.data, row = boxes.stride[0], stride = boxes.stride[1]](Block& block,
+                                                                                              int64_t first) {
+    const int size = block.size = clamp(count - first, int64_t{0}, int64_t{Block::kSize});
+    const bool looks_ahead = count > kCachedBoxes && first + 2 * Block::kSize <= count;
     for (int i = 0; i < size; ++i) {
       const int32_t index = id_of(keys[first + i]);
-      block.set(i, read_box(data, index * row_stride, stride), narrow.dims ? read_group(narrow, index) : 0);
+      block.set(i, read_box(data, index * row, stride), narrow.dims ? read_group(narrow, index) : 0);
+      if (!looks_ahead) continue;
+      const int32_t later = id_of(keys[first + i + Block::kSize]);
+      prefetch(data, later * row, 1, 1);
+      if (narrow.dims) prefetch(narrow.data, later * narrow.stride[0], 1, 1);
     }
-    for (int64_t i = first + size; i < min(count, first + 2 * size) && count > kCachedBoxes; ++i) {
-      prefetch(data, id_of(keys[i]) * row_stride, stride, 4);
-      if (narrow.dims) prefetch(narrow.data, id_of(keys[i]) * narrow.stride[0], 1, 1);
-    }
-    for (uint64_t bits = kept.feed(block, count - first - size); bits; bits &= bits - 1) {
+  };
+
+  Kept kept(iou_threshold, groups.has_value(), count);
+  Block blocks[2], *block = blocks, *next = blocks + 1;
+  int64_t total = 0;
+  gather(*block, 0);
+  for (int64_t first = 0; first < count; first += Block::kSize, std::swap(block, next)) {
+    gather(*next, first + Block::kSize);
+    for (uint64_t bits = kept.feed(*block, count - first - block->size, next); bits; bits &= bits - 1) {
       keys[total++] = id_of(keys[first + __builtin_ctzll(bits)]);
     }
   }

@@ -35,6 +35,7 @@ class Scan {
         rate_strided(0);
       }
     }
+    rate_waiting();
   }
 
  private:
@@ -47,8 +48,15 @@ class Scan {
     return gate_bar_;
   }
 
+  // A box waits for the next to be found, while its classes come from memory.
   __attribute__((noinline)) void rate(int32_t box) {
-    source_.rate(image_, first_ + box, multi_label_, list_);
+    source_.prefetch_classes(image_, first_ + box);
+    rate_waiting();
+    waiting_ = first_ + box;
+  }
+
+  __attribute__((noinline)) void rate_waiting() {
+    if (waiting_ >= 0) source_.rate(image_, waiting_, multi_label_, list_);
   }
 
   // Each value of the run is a candidate of its own.
@@ -146,6 +154,7 @@ class Scan {
       Mask open{};
       for (int32_t k = 0; k < gate.channels; ++k) {
         const int64_t offset = gate.offset + start * gate.box_stride + k * gate.channel_stride;
+        if (k == 0) prefetch(gate.data, offset + 4 * kLanes * gate.box_stride, gate.box_stride, kLanes);
         open |= load(gate.data, offset, gate.box_stride, inside) > bar;
       }
       for (int lane : SetLanes(open & inside)) rate(start + lane);
@@ -157,7 +166,7 @@ class Scan {
   bool multi_label_;
   Shortlist& list_;
   Gate gate_{};
-  int32_t first_ = 0;
+  int32_t first_ = 0, waiting_ = -1;
   float bar_ = kNaN, gate_bar_ = kNaN;
 };
 

@@ -50,30 +50,20 @@ class Shortlist {
   }
 
  private:
-  // Moves the keys of [first, last) that pass to its front, without a branch, and ends the list there.
-  template <class Passes>
-  YF_INLINE void filter(Key* first, Key* last, Passes passes) {
-    for (const Key* at = first; at < last; ++at) {
-      const Key key = *at;
-      *first = key;
-      first += passes(key);
-    }
-    size_ = first - keys();
-  }
-
   // The keys from the list's end up to `last` are new.
   YF_INLINE void admit(Key* last) {
     Key* first = keys() + size_;
-    filter(first, last,
-           [from = from_, cut = min(cut_, failing_)](Key key) { return (key >= from) & (key < cut); });
+    last = filter_keys(first, last, first, between(from_, min(cut_, failing_)));
     if (options_.allowed) {
-      filter(first, keys() + size_, [&](Key key) { return is_allowed(options_, id_of(key), classes_); });
+      last = filter_keys(first, last, first,
+                         [&](Key key) { return is_allowed(options_, id_of(key), classes_); });
     }
+    size_ = last - keys();
     while (size_ > capacity_) cut_at(estimate_key(keys(), size_, capacity_ / 2));
   }
 
   __attribute__((noinline)) void cut_at(Key cut) {
-    filter(keys(), keys() + size_, [=](Key key) { return key < cut; });
+    size_ = filter_keys(keys(), keys() + size_, keys(), between(kLowestKey, cut)) - keys();
     cut_ = cut;
     bar_ = score_of(cut);
     bar_before_cut_ = std::nextafter(bar_, -kInfinity);  // a lower id wins a tie

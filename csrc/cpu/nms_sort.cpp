@@ -91,17 +91,4 @@ Key estimate_key(const Key* keys, int64_t count, int64_t rank) {
   return sorted[clamp(rank * kSamples / count, int64_t{1}, int64_t{kSamples - 1})];
 }
 
-int64_t move_best_forward(Key* keys, int64_t count, int64_t wanted) {
-  if (count < 2 * wanted) return count;
-  const Key pivot = estimate_key(keys, count, wanted);
-  int64_t front = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    const Key key = keys[i];
-    keys[i] = keys[front];
-    keys[front] = key;
-    front += key < pivot;
-  }
-  return front;
-}
-
 }  // namespace yf::nms

@@ -55,7 +55,7 @@ struct Shortlist {
 };
 
 template <class Source>
-__global__ void __launch_bounds__(kTile)
+__global__ void __launch_bounds__(kTile, 2)
     suppress_images(const __grid_constant__ Source source, const Candidates candidates, const Options options,
                     const Detections found) {
   __shared__ Shortlist list;
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kTile)
 }
 
 template <class Source>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, 6)
     filter_images(const __grid_constant__ Source source, const Candidates candidates, const Options options,
                   int64_t batch) {
   const int64_t task = (int64_t{blockIdx.x} * kBlockThreads + threadIdx.x) / kLanes;

@@ -71,18 +71,22 @@ class HeadSource {
     const Cells cell{splat(to_float(place.column)), splat(to_float(place.row))};
     const float stride = head_.levels[place.level].stride;
     if (head_.kind == Kind::kV8) {
-      float edges[4];
-      for (int side = 0; side < 4; ++side) {
-        edges[side] = mine(v8_edge(cell, side, v8_distance(head_, at, side, Mask{}).mean)) * stride;
-      }
-      return {edges[0], edges[1], edges[2], edges[3]};
+      const auto edge = [&](int side) {
+        return mine(v8_edge(cell, side, v8_distance(head_, at, side, Mask{}).mean)) * stride;
+      };
+      return {edge(0), edge(1), edge(2), edge(3)};
     }
     const Rectangles box = to_rectangles(decode(place, cell, stride, load_code(at, Mask{})));
     return {mine(box.x.low), mine(box.y.low), mine(box.x.high), mine(box.y.high)};
   }
 
+  YF_INLINE void prefetch_classes(int64_t image, int32_t box) const {
+    if (gate_is_classes() || !gated_) return;
+    views_.at(head_, Part::kClasses, place_of(image, box)).prefetch(1, min(classes(), 128));
+  }
+
   YF_INLINE void prefetch_box(int64_t image, int32_t index) const {
-    views_.at(head_, Part::kBox, place_of(image, index)).prefetch(1, 4);
+    views_.at(head_, Part::kBox, place_of(image, index)).prefetch(1, 4 * max(head_.reg_max, 1));
   }
 
  private:

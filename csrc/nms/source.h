@@ -107,9 +107,9 @@ class ScoreSource {
     return read_box(boxes_.data, image * boxes_.stride[0] + index * boxes_.stride[1], boxes_.stride[2]);
   }
 
-  YF_INLINE void prefetch_box(int64_t image, int32_t index) const {
-    prefetch(boxes_.data, image * boxes_.stride[0] + index * boxes_.stride[1], boxes_.stride[2], 4);
-  }
+  // Hints for a CPU. The gate has read the classes, and a box is one cache line.
+  YF_INLINE void prefetch_classes(int64_t, int32_t) const {}
+  YF_INLINE void prefetch_box(int64_t, int32_t) const {}
 
  private:
   Tensor boxes_, scores_;

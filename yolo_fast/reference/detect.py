@@ -39,7 +39,7 @@ def detect(
 def candidates(
     pred: Prediction, head: Head, image_size: Shape | None, multi_label: bool
 ) -> tuple[Tensor, Tensor]:
-    """What ``detect`` gives to NMS: ``decode``, with NaN for the scores that the head's own rule leaves out."""
+    """What ``detect`` gives to NMS: ``decode``, with NaN for scores that the head's own rule leaves out."""
     boxes, objectness, classes = decode_parts(pred, head, image_size)
     if objectness is None:
         return boxes, classes
