@@ -77,12 +77,14 @@ class Diverted:
         self.method, self.switch, self.replacement = method, switch, replacement
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # The compiler cannot follow a rebinding, and in torch 2.11 it takes itself for an export.
+        run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
+        return run(*args, **kwargs)
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_exporting() or torch.jit.is_tracing():  # the graph must run without yolo_fast
             return self.method(*args, **kwargs)
-        run = self.switch.run
-        if torch.compiler.is_compiling():
-            run = torch.compiler.disable(run)  # the compiler cannot follow a rebinding
-        return run(self.replacement, self.method, *args, **kwargs)
+        return self.switch.run(self.replacement, self.method, *args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Diverted":
         return Diverted(copy.deepcopy(self.method, memo), self.switch, self.replacement)
