@@ -6,11 +6,11 @@ import hosts
 import pytest
 import torch
 
-from yolo_fast import backends, ops
-from yolo_fast.adapters import torchvision, ultralytics
+from yolo_fast import YOLOv5, backends, ops
+from yolo_fast.adapters import torchvision, ultralytics, yolov5
 from yolo_fast.adapters.hosts import missing_kernel
 from yolo_fast.adapters.ultralytics.nms import CheckedNms
-from yolo_fast.samples import make_rows
+from yolo_fast.samples import make_pred, make_rows
 
 
 def test_importing_the_adapters_imports_no_host():
@@ -55,3 +55,28 @@ def test_without_a_kernel_the_hosts_keep_their_code(no_kernels, caplog):
         f"yolo_fast: keeping {part}: no kernel runs on cpu (not built)"
         for part in ("Ultralytics' loss", "Ultralytics' NMS", "torchvision's NMS")
     ]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("autobalance", [False, True])
+def test_on_a_gpu_the_results_are_the_cpus_and_the_loss_never_waits(autobalance):
+    head, gpu = YOLOv5(3), torch.device("cuda", 0)
+    if reason := missing_kernel(gpu, in_triton=False):
+        pytest.skip(reason)
+    results = []
+    for device in (torch.device("cpu"), gpu):
+        model, rows = hosts.yolov5_model(head), make_rows(2, 5, 3, device)
+        model.model[-1].anchors = model.model[-1].anchors.to(device)
+        criterion = yolov5.ComputeLoss(model, autobalance)
+        pred = [level.requires_grad_() for level in make_pred(head, 2, (64, 96), device)]
+        criterion(pred, rows)[0].backward()  # the first call sends the head's constants
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            total, items = criterion(pred, rows)
+            gradients = torch.autograd.grad(total, pred)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        x = hosts.crowded(2, 100, 4, 2).to(device)
+        found = ultralytics.non_max_suppression(x, nc=4), yolov5.non_max_suppression(x.mT, nm=2)
+        results.append((total, items, gradients, found))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-6, check_device=False)

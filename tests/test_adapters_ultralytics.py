@@ -154,6 +154,30 @@ def test_a_host_with_other_rules_never_silently_differs(version, applies, where,
     assert where in caplog.text
 
 
+def test_a_host_with_the_same_loss_and_another_gradient_is_noticed(monkeypatch, caplog):
+    stock = host_loss.bbox_iou
+
+    def edited(*args, **options):
+        iou = stock(*args, **options)
+        return 1.1 * iou - 0.1 * iou.detach()
+
+    monkeypatch.setattr(host_loss, "bbox_iou", edited)
+    model = ultralytics_model(classes=2)
+    assert_same(DetectionLoss(model), host_loss.v8DetectionLoss(model), *inputs(model))
+    assert caplog.messages == [
+        "yolo_fast: keeping Ultralytics' loss: on a test batch it has another gradient"
+    ]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_it_can_be_built_and_called_while_validating(mode, caplog):
+    model = ultralytics_model(classes=2)
+    expected = host_loss.v8DetectionLoss(model)(*inputs(model))
+    with mode():
+        torch.testing.assert_close(DetectionLoss(model)(*inputs(model)), expected, rtol=1e-4, atol=0)
+    assert not caplog.records
+
+
 def test_an_unknown_version_with_the_same_rules_is_accelerated(monkeypatch, caplog):
     monkeypatch.setattr(ultralytics, "__version__", "99.0")
     model = ultralytics_model(classes=2)

@@ -16,6 +16,7 @@ from yolo_fast.heads import YOLOv8
 from yolo_fast.ops.loss import loss_terms
 
 _BRANCHES = ("one2many", "one2one")
+_OUTPUTS = ("boxes", "scores")
 _LABELS = ("batch_idx", "cls", "bboxes")
 _WIDEN_BELOW = (None, 8.0, 0.0)  # the rules for small boxes that releases have had, newest first
 
@@ -122,24 +123,34 @@ class DetectionLoss:
             self._strides = tuple(int(stride) for stride in host.stride.tolist())
             weights = getattr(host, "class_weights", None)
             self._class_weights = None if weights is None else tuple(weights.flatten().tolist())
-            preds, batch = probes.loss_batch(self._strides, host.reg_max, host.nc, host.device)
-            expected, means = self._host_losses(preds, batch)
-            self._names = tuple(means) if isinstance(means, dict) else None
-            reported = torch.stack(list(means.values())) if isinstance(means, dict) else means
-            for rule in _WIDEN_BELOW:
-                self._widen_below = rule
-                losses = self._losses(preds, batch)
-                if _close(losses, expected, 1e-4) and _close(losses / 2, reported, 1e-4):
-                    break
-            else:
-                raise NotCovered(f"on a test batch it gives {expected.tolist()}, which no known rule does")
+            self._find_rule()
         except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise NotCovered(f"it could not be compared with ours ({error!r:.200})") from error
         self._covered, self._unchecked = True, ultralytics.__version__ != probes.KNOWN_VERSION
 
+    @torch.enable_grad()
+    def _find_rule(self) -> None:
+        host = self._host
+        preds, batch = probes.loss_batch(self._strides, host.reg_max, host.nc, host.device)
+        leaves = [preds[name].requires_grad_() for name in _OUTPUTS]
+        expected, means = self._host_losses(preds, batch)
+        self._names = tuple(means) if isinstance(means, dict) else None
+        reported = torch.stack(list(means.values())) if isinstance(means, dict) else means
+        for rule in _WIDEN_BELOW:
+            self._widen_below = rule
+            losses = self._losses(preds, batch)
+            if _close(losses, expected, 1e-4) and _close(losses / 2, reported, 1e-4):
+                break
+        else:
+            raise NotCovered(f"on a test batch it gives {expected.tolist()}, which no known rule does")
+        if not torch.is_inference_mode_enabled():
+            gradients = (torch.autograd.grad(x.sum(), leaves) for x in (losses, expected))
+            if not all((a - b).norm() <= 1e-4 * b.norm() for a, b in zip(*gradients, strict=True)):
+                raise NotCovered("on a test batch it has another gradient")
+
     def _check_first_batch(self, preds: dict[str, Any], batch: dict[str, Any]) -> None:
         self._unchecked = False
-        preds = preds | {name: preds[name].detach().float() for name in ("boxes", "scores")}
+        preds = preds | {name: preds[name].detach().float() for name in _OUTPUTS}
         losses, (expected, _) = self._losses(preds, batch), self._host_losses(preds, batch)
         self._covered = _close(losses, expected, 1e-3)
         if not self._covered:
@@ -169,7 +180,7 @@ class DetectionLoss:
 
     def _host_losses(self, preds: dict[str, Any], batch: dict[str, Any]) -> tuple[Tensor, Any]:
         given = preds if hasattr(self._host, "parse_output") else _as_levels(preds)
-        with torch.no_grad(), torch.autocast(preds["scores"].device.type, enabled=False):
+        with torch.autocast(preds["scores"].device.type, enabled=False):
             return self._host(given, batch)
 
 
