@@ -132,7 +132,8 @@ class DetectionLoss:
     def _find_rule(self) -> None:
         host = self._host
         preds, batch = probes.loss_batch(self._strides, host.reg_max, host.nc, host.device)
-        leaves = [preds[name].requires_grad_() for name in _OUTPUTS]
+        can_train = not torch.is_inference_mode_enabled()
+        leaves = [preds[name].requires_grad_(can_train) for name in _OUTPUTS]
         expected, means = self._host_losses(preds, batch)
         self._names = tuple(means) if isinstance(means, dict) else None
         reported = torch.stack(list(means.values())) if isinstance(means, dict) else means
@@ -143,7 +144,7 @@ class DetectionLoss:
                 break
         else:
             raise NotCovered(f"on a test batch it gives {expected.tolist()}, which no known rule does")
-        if not torch.is_inference_mode_enabled():
+        if can_train:
             gradients = (torch.autograd.grad(x.sum(), leaves) for x in (losses, expected))
             if not all((a - b).norm() <= 1e-4 * b.norm() for a, b in zip(*gradients, strict=True)):
                 raise NotCovered("on a test batch it has another gradient")
