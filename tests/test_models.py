@@ -74,13 +74,14 @@ def test_the_papers_networks(name, convolutions, linears, batch_norm):
     assert model(torch.empty(2, 3, 448, 448, device="meta")).shape == (2, 7, 7, 30)
 
 
-@pytest.mark.parametrize("name", ["yolov2", "yolov2-tiny", "yolov3", "yolov3-tiny"])
-def test_anchor_networks_take_other_sizes(name):
+@pytest.mark.parametrize("name", ["yolov2", "yolov2-tiny", "yolov3", "yolov3-tiny", "yolov8-small"])
+def test_networks_from_v2_on_take_other_sizes(name):
     model = outline(models.build, name, 3)
     pred = geometry.as_tensors(model(torch.empty(2, 3, 64, 96, device="meta")))
-    assert geometry.of_prediction(model.head, [p.shape for p in pred], None).image_size == (64, 96)
+    expected = geometry.predicted_shapes(model.head, geometry.of_image(model.head, 2, (64, 96)))
+    assert [tuple(p.shape) for p in pred] == list(map(tuple, expected))
     with pytest.raises(ValueError, match="multiples of 32"):
-        model(torch.empty(2, 3, 64, 100, device="meta"))
+        model(torch.empty(2, 3, 64, 80, device="meta"))
 
 
 @pytest.mark.parametrize(("name", "convolutions"), [("yolov1", 20), ("yolov2", 18), ("yolov3", 52)])

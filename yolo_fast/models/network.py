@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from yolo_fast import geometry
 from yolo_fast.heads import YOLOX, Head, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, from_spec
 from yolo_fast.models import outputs
-from yolo_fast.models.layers import KINDS, Layer, Linear, Mark, Output, Shape, Weighted
+from yolo_fast.models.layers import KINDS, Layer, Linear, Mark, Output, Shape, Upsample, Weighted
 
 IMAGE = -1  # the position of a network's input
 
@@ -81,6 +81,7 @@ class Network(nn.Module):
             _check_levels(head, [self.steps[position].output for position in self._levels], self.image_size)
         self._kept = {s for at, step in enumerate(self.steps) for s in step.sources if s != at - 1}
         self._kept.update(self._levels)
+        self._merged_stride = _merged_stride(self.layers, self.steps)
         self.blocks = nn.ModuleList(map(self._build, self.layers, self.steps))
         for module in self.modules():
             if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
@@ -90,7 +91,7 @@ class Network(nn.Module):
     def size_multiple(self) -> int | None:
         """What the sides of an input must be multiples of; None if only ``image_size`` will do."""
         if isinstance(self.head, YOLOv2 | YOLOv3 | YOLOv5 | YOLOv8 | YOLOX):
-            return math.lcm(*self.head.strides)
+            return math.lcm(*self.head.strides, self._merged_stride)
         return 1 if self.head is None else None
 
     def forward(self, images: Tensor) -> geometry.Prediction:
@@ -214,6 +215,17 @@ def _position(source: int | str, position: int, marks: dict[str, int]) -> int:
     if found is None or not (0 <= found < position or source == -1):
         raise ValueError(f"its source {source!r} is not an earlier layer")
     return found
+
+
+def _merged_stride(layers: Sequence[Layer], steps: Sequence[Step]) -> int:
+    """Upsampled maps meet finer ones, and fit them only if no division on the way down left a rest."""
+    strides, merged = {IMAGE: 1}, 1
+    for position, (layer, step) in enumerate(zip(layers, steps, strict=True)):
+        before, factor = strides[step.sources[0]], getattr(layer, "stride", 1)
+        if isinstance(layer, Upsample):
+            merged = math.lcm(merged, before)
+        strides[position] = max(before // factor, 1) if isinstance(layer, Upsample) else before * factor
+    return merged
 
 
 def _layer(kind: str, **fields: Any) -> Layer:
