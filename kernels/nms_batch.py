@@ -1,24 +1,26 @@
 """``multiclass_nms``: all programs filter, and then one an image suppresses among its best candidates."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from yolo_fast.detections import Detections
 from yolo_fast.kernels.nms_tile import (
     HIGHEST_KEY,
     LAUNCH,
+    STEP,
     TILE,
-    load_box,
+    Boxes,
+    Strided,
+    load_boxes,
+    load_float,
     make_key,
     number_of,
+    place_among,
     round_iou_threshold,
     settle,
     spared,
-    suppresses,
     threats,
 )
 
@@ -31,11 +33,10 @@ def multiclass_nms(
     boxes: Tensor,
     scores: Tensor,
     settings: tuple[float, float, bool, bool, Tensor | None],
-    found: Sequence[Tensor],
+    found: Detections,
 ) -> None:
-    """Fill ``found``, the fields of a ``Detections``."""
     score_threshold, iou_threshold, multi_label, class_agnostic, allowed = settings
-    (batch, count, classes), limit = scores.shape, found[1].shape[1]
+    (batch, count, classes), limit = scores.shape, found.scores.shape[1]
     if batch == 0:
         return
     capacity = count * (classes if multi_label else 1)
@@ -45,7 +46,7 @@ def multiclass_nms(
     height = min(512, _FILTER_ELEMENTS // width)
     if count > 0:
         _filter[(batch * triton.cdiv(count, height),)](
-            (scores, *scores.stride()),
+            Strided(scores, *scores.stride()),
             count,
             classes,
             torch.tensor(float(score_threshold), dtype=torch.float64, device="cpu").float().item(),
@@ -59,8 +60,8 @@ def multiclass_nms(
             **LAUNCH,
         )
     _suppress_image[(batch,)](
-        (boxes, *boxes.stride()),
-        (scores, *scores.stride()),
+        Strided(boxes, *boxes.stride()),
+        Strided(scores, *scores.stride()),
         classes,
         keys,
         keys.stride(0),
@@ -68,7 +69,7 @@ def multiclass_nms(
         round_iou_threshold(iou_threshold),
         0 if class_agnostic else -1,
         limit,
-        tuple(found),
+        found,
         **LAUNCH,
     )
 
@@ -80,8 +81,9 @@ def _append(
     box: tl.tensor,
     label: tl.tensor,
     classes: tl.tensor,
-    sink: Any,
-    allowed_ptr: Any,
+    keys_ptr: tl.tensor,
+    counter_ptr: tl.tensor,
+    allowed_ptr: tl.tensor,
 ) -> None:
     """Add the passing candidates of a ``[boxes, classes]`` tile to the image's keys, in no fixed order."""
     if allowed_ptr is not None:
@@ -90,18 +92,18 @@ def _append(
     per_box = tl.sum(passing.to(tl.int32), 1)
     total = tl.sum(per_box)
     if total > 0:
-        start = tl.atomic_add(sink[1], total, sem="relaxed") + tl.cumsum(per_box, 0) - per_box
+        start = tl.atomic_add(counter_ptr, total, sem="relaxed") + tl.cumsum(per_box, 0) - per_box
         place = start[:, None] + tl.cumsum(passing.to(tl.int32), 1) - 1
-        tl.store(sink[0] + place, make_key(score, box * classes + label), passing)
+        tl.store(keys_ptr + place, make_key(score, box * classes + label), passing)
 
 
 @triton.jit
 def _filter(
-    scores: Any,
+    scores: Strided,
     count: tl.tensor,
     classes: tl.tensor,
     threshold: tl.tensor,
-    allowed_ptr: Any,
+    allowed_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     keys_stride: tl.tensor,
     counters_ptr: tl.tensor,
@@ -113,8 +115,9 @@ def _filter(
     per_image = (count - 1) // HEIGHT + 1
     image = program // per_image
     box = (program % per_image * HEIGHT + tl.arange(0, HEIGHT))[:, None]
-    rows_ptr = scores[0] + image * scores[1] + box * scores[2]
-    sink = (keys_ptr + image * keys_stride, counters_ptr + image * _COUNTER_SPACING)
+    rows_ptr = scores.start + image * scores.image + box * scores.box
+    keys_ptr += image * keys_stride
+    counters_ptr += image * _COUNTER_SPACING
 
     best = tl.full([HEIGHT, WIDTH], -float("inf"), tl.float32)
     best_label = tl.zeros([HEIGHT, WIDTH], tl.int32)
@@ -122,9 +125,11 @@ def _filter(
     while step * WIDTH < classes:
         label = (step * WIDTH + tl.arange(0, WIDTH))[None, :]
         inside = (box < count) & (label < classes)
-        score = tl.load(rows_ptr + label * scores[3], inside, other=0).to(tl.float32)
+        score = load_float(rows_ptr + label * scores.channel, inside)
         if MULTI_LABEL:
-            _append(inside & (score > threshold), score, box, label, classes, sink, allowed_ptr)
+            _append(
+                inside & (score > threshold), score, box, label, classes, keys_ptr, counters_ptr, allowed_ptr
+            )
         else:
             better = inside & (score > best)
             best = tl.where(better, score, best)
@@ -133,7 +138,7 @@ def _filter(
     if not MULTI_LABEL:
         top = tl.max(best, 1)[:, None]
         first = tl.min(tl.where(best == top, best_label, 0x7FFFFFFF), 1)[:, None]
-        _append(top > threshold, top, box, first, classes, sink, allowed_ptr)
+        _append(top > threshold, top, box, first, classes, keys_ptr, counters_ptr, allowed_ptr)
 
 
 @triton.jit
@@ -193,10 +198,10 @@ def _shortlist(
     rank = tl.zeros([_SHORTLIST], tl.int32)
     first = count * 0
     while first < size:
-        at = first + tl.arange(0, 16)
+        at = first + tl.arange(0, 4)
         others = tl.load(picked_ptr + at, at < size, other=HIGHEST_KEY)
         rank += tl.sum((others[:, None] < own[None, :]).to(tl.int32), 0)
-        first += 16
+        first += 4
     tl.store(sorted_ptr + rank, own, own < HIGHEST_KEY)
     tl.debug_barrier()
     return size
@@ -204,19 +209,25 @@ def _shortlist(
 
 @triton.jit
 def _store_detections(
-    found: Any, at: tl.tensor, mask: tl.tensor, box: Any, score: tl.tensor, label: tl.tensor, index: tl.tensor
+    found: Detections,
+    at: tl.tensor,
+    mask: tl.tensor,
+    box: Boxes,
+    score: tl.tensor,
+    label: tl.tensor,
+    index: tl.tensor,
 ) -> None:
     for corner in tl.static_range(4):
-        tl.store(found[0] + 4 * at + corner, box[corner], mask)
-    tl.store(found[1] + at, score, mask)
-    tl.store(found[2] + at, label, mask)
-    tl.store(found[3] + at, index, mask)
+        tl.store(found.boxes + 4 * at + corner, box[corner], mask)
+    tl.store(found.scores + at, score, mask)
+    tl.store(found.labels + at, label, mask)
+    tl.store(found.indices + at, index, mask)
 
 
 @triton.jit(do_not_specialize=["classes", "keys_stride", "group_mask", "limit"])
 def _suppress_image(
-    boxes: Any,
-    scores: Any,
+    boxes: Strided,
+    scores: Strided,
     classes: tl.tensor,
     scratch_ptr: tl.tensor,
     keys_stride: tl.tensor,
@@ -224,7 +235,7 @@ def _suppress_image(
     threshold: tl.tensor,
     group_mask: tl.tensor,  # a label's group is label & group_mask
     limit: tl.tensor,
-    found: Any,
+    found: Detections,
 ) -> None:
     image = tl.program_id(0).to(tl.int64)
     picked_ptr = scratch_ptr + image * keys_stride
@@ -246,28 +257,38 @@ def _suppress_image(
             alive = first + lane < size
             number = number_of(tl.load(sorted_ptr + first + lane, alive, other=0))
             index, label = (number // classes).to(tl.int64), number % classes
-            box = load_box(boxes[0] + image * boxes[1] + index * boxes[2], boxes[3], alive)
+            x1_ptr = boxes.start + image * boxes.image + index * boxes.box
+            own = load_boxes(x1_ptr, boxes.channel, label & group_mask, alive)
             earlier = count * 0
             while earlier < kept:
-                at, known = start + earlier + lane, earlier + lane < kept
-                kept_box = load_box(found[0] + 4 * at, 1, known)
-                kept_group = tl.load(found[2] + at, known, other=0).to(tl.int32) & group_mask
-                alive &= spared(suppresses(kept_box, kept_group, box, label & group_mask, threshold))
-                earlier += TILE
+                at = start + earlier + tl.arange(0, STEP)
+                known = at < start + kept
+                group = tl.load(found.labels + at, known, other=0).to(tl.int32) & group_mask
+                alive &= spared(load_boxes(found.boxes + 4 * at, 1, group, known), own, threshold)
+                earlier += STEP
 
-            stands, place, standing = settle(threats(box, label & group_mask, threshold), alive)
+            stands = settle(threats(own, threshold), alive)
+            place = place_among(stands)
             stands &= kept + place < limit
-            score_ptr = scores[0] + image * scores[1] + index * scores[2] + label.to(tl.int64) * scores[3]
-            score = tl.load(score_ptr, stands, other=0).to(tl.float32)
-            _store_detections(found, start + kept + place, stands, box, score, label, index)
-            kept = tl.minimum(kept + standing, limit)
+            score_ptr = (
+                scores.start + image * scores.image + index * scores.box + label.to(tl.int64) * scores.channel
+            )
+            score = load_float(score_ptr, stands)
+            _store_detections(found, start + kept + place, stands, own, score, label, index)
+            kept += tl.sum(stands.to(tl.int32))
             first += TILE
             tl.debug_barrier()  # the next tile reads these detections
 
-    tl.store(found[4] + image, kept)
+    tl.store(found.counts + image, kept)
     zero, none = tl.zeros([TILE], tl.float32), tl.full([TILE], -1, tl.int64)
     while kept < limit:
         _store_detections(
-            found, start + kept + lane, kept + lane < limit, (zero, zero, zero, zero), zero, none, none
+            found,
+            start + kept + lane,
+            kept + lane < limit,
+            Boxes(zero, zero, zero, zero, none),
+            zero,
+            none,
+            none,
         )
         kept += TILE

@@ -3,8 +3,6 @@
 The tiles work at once, each against the boxes kept so far, and only their last step is taken in turn.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -12,14 +10,18 @@ from torch import Tensor
 
 from yolo_fast.kernels.nms_tile import (
     LAUNCH,
+    STEP,
     TILE,
-    load_box,
+    Boxes,
+    Strided,
+    load_boxes,
+    load_float,
     make_key,
     number_of,
+    place_among,
     round_iou_threshold,
     settle,
     spared,
-    suppresses,
     threats,
 )
 
@@ -36,7 +38,7 @@ def nms(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: flo
     _suppress_tiles[(triton.cdiv(count, TILE.value),)](
         torch.sort(keep).values,
         count,
-        (boxes, *boxes.stride()),
+        Strided(boxes, 0, *boxes.stride()),
         groups,
         0 if groups is None else groups.stride(0),
         round_iou_threshold(iou_threshold),
@@ -50,24 +52,26 @@ def nms(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: flo
 @triton.jit(do_not_specialize=["count"])
 def _list_keys(scores_ptr: tl.tensor, stride: tl.tensor, count: tl.tensor, keys_ptr: tl.tensor) -> None:
     index = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
-    score = tl.load(scores_ptr + index * stride, index < count, other=0).to(tl.float32)
+    score = load_float(scores_ptr + index * stride, index < count)
     tl.store(keys_ptr + index, make_key(score, index), index < count)
 
 
 @triton.jit
-def _load(boxes: Any, groups_ptr: Any, group_stride: tl.tensor, index: tl.tensor, mask: tl.tensor) -> Any:
-    group = tl.zeros([TILE], tl.int32)
+def _load(
+    boxes: Strided, groups_ptr: tl.tensor, group_stride: tl.tensor, index: tl.tensor, mask: tl.tensor
+) -> Boxes:
+    group = tl.zeros(index.shape, tl.int32)
     if groups_ptr is not None:
         group = tl.load(groups_ptr + index * group_stride, mask, other=0)
-    return load_box(boxes[0] + index * boxes[1], boxes[2], mask), group
+    return load_boxes(boxes.start + index * boxes.box, boxes.channel, group, mask)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _suppress_tiles(
     keys_ptr: tl.tensor,
     count: tl.tensor,
-    boxes: Any,
-    groups_ptr: Any,
+    boxes: Strided,
+    groups_ptr: tl.tensor,
     group_stride: tl.tensor,
     threshold: tl.tensor,
     keep_ptr: tl.tensor,
@@ -78,20 +82,21 @@ def _suppress_tiles(
     lane = tl.arange(0, TILE)
     alive = ticket * TILE + lane < count
     index = number_of(tl.load(keys_ptr + ticket * TILE + lane, alive, other=0)).to(tl.int64)
-    box, group = _load(boxes, groups_ptr, group_stride, index, alive)
+    own = _load(boxes, groups_ptr, group_stride, index, alive)
+    words = threats(own, threshold)
 
     progress = ticket * 0
     while (progress >> 32) < ticket:
         first = progress & 0xFFFFFFFF
         progress = tl.atomic_add(chain_ptr, 0, sem="acquire")
         while first < (progress & 0xFFFFFFFF):
-            known = first + lane < (progress & 0xFFFFFFFF)
-            earlier = tl.load(keep_ptr + first + lane, known, other=0, volatile=True)
-            kept_box, kept_group = _load(boxes, groups_ptr, group_stride, earlier, known)
-            alive &= spared(suppresses(kept_box, kept_group, box, group, threshold))
-            first += TILE
+            at = first + tl.arange(0, STEP)
+            known = at < (progress & 0xFFFFFFFF)
+            earlier = tl.load(keep_ptr + at, known, other=0, volatile=True)
+            alive &= spared(_load(boxes, groups_ptr, group_stride, earlier, known), own, threshold)
+            first += STEP
 
-    stands, place, kept = settle(threats(box, group, threshold), alive)
-    tl.store(keep_ptr + (progress & 0xFFFFFFFF) + place, index, stands)
+    stands = settle(words, alive)
+    tl.store(keep_ptr + (progress & 0xFFFFFFFF) + place_among(stands), index, stands)
     tl.debug_barrier()
-    tl.atomic_xchg(chain_ptr, progress + (1 << 32) + kept, sem="release")
+    tl.atomic_xchg(chain_ptr, progress + (1 << 32) + tl.sum(stands.to(tl.int32)), sem="release")

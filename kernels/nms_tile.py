@@ -1,22 +1,56 @@
-"""The decisions of greedy NMS, on tiles of candidates. A box is a tuple of four vectors: x1, y1, x2, y2."""
+"""The decisions of greedy NMS, on tiles of candidates."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 
 TILE = tl.constexpr(128)
+STEP = tl.constexpr(16)  # boxes that a tile is tested against at once; more would spill registers
 HIGHEST_KEY = tl.constexpr(2**63 - 1)  # no candidate has it
 
 # A fused multiply-add would round an IoU differently from the CPU.
 LAUNCH = {"num_warps": 8, "enable_fp_fusion": False}
+if not torch.version.hip:
+    LAUNCH["maxnreg"] = 255  # without it, ptxas spills a few registers to fit one program more
+
+
+class Strided(NamedTuple):
+    """An ``[images, boxes, channels]`` tensor: its address, and the stride of each dimension."""
+
+    start: tl.tensor
+    image: tl.tensor
+    box: tl.tensor
+    channel: tl.tensor
+
+
+class Boxes(NamedTuple):
+    """A tile of corners. Only boxes of one group suppress each other."""
+
+    x1: tl.tensor
+    y1: tl.tensor
+    x2: tl.tensor
+    y2: tl.tensor
+    group: tl.tensor
 
 
 def round_iou_threshold(threshold: float) -> float:
     """A float32 IoU is above the threshold exactly when it is above the last float32 that is not."""
     nearest = np.float32(threshold)
     return float(np.nextafter(nearest, np.float32(0)) if float(nearest) > threshold else nearest)
+
+
+@triton.jit
+def load_float(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """As float32, and 0 where the mask is not set."""
+    value = tl.load(pointer, mask, other=0)
+    if value.dtype == tl.bfloat16:  # the interpreter's conversion loses subnormals
+        wide = (value.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    else:
+        wide = value.to(tl.float32)
+    return wide
 
 
 @triton.jit
@@ -33,49 +67,67 @@ def number_of(key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_box(x1_ptr: tl.tensor, stride: tl.tensor, mask: tl.tensor) -> Any:
+def load_boxes(x1_ptr: tl.tensor, stride: tl.tensor, group: tl.tensor, mask: tl.tensor) -> Boxes:
     """An empty box, which touches no other, where the mask is not set."""
-    return (
-        tl.load(x1_ptr, mask, other=0).to(tl.float32),
-        tl.load(x1_ptr + stride, mask, other=0).to(tl.float32),
-        tl.load(x1_ptr + stride + stride, mask, other=0).to(tl.float32),
-        tl.load(x1_ptr + stride + stride + stride, mask, other=0).to(tl.float32),
-    )
+    x1, y1 = load_float(x1_ptr, mask), load_float(x1_ptr + stride, mask)
+    x2_ptr = x1_ptr + stride + stride
+    return Boxes(x1, y1, load_float(x2_ptr, mask), load_float(x2_ptr + stride, mask), group)
 
 
 @triton.jit
-def suppresses(a: Any, a_group: tl.tensor, b: Any, b_group: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+def _suppresses(a: Boxes, b: Boxes, threshold: tl.tensor) -> tl.tensor:
     """``[i, j]``: whether ``a[i]`` would suppress ``b[j]``. Rounded as in torchvision's CPU kernel."""
-    width = tl.minimum(a[2][:, None], b[2][None, :]) - tl.maximum(a[0][:, None], b[0][None, :])
-    height = tl.minimum(a[3][:, None], b[3][None, :]) - tl.maximum(a[1][:, None], b[1][None, :])
-    meets = (width > 0) & (height > 0) & (a_group[:, None] == b_group[None, :])
+    width = tl.minimum(a.x2[:, None], b.x2[None, :]) - tl.maximum(a.x1[:, None], b.x1[None, :])
+    height = tl.minimum(a.y2[:, None], b.y2[None, :]) - tl.maximum(a.y1[:, None], b.y1[None, :])
+    meets = (width > 0) & (height > 0) & (a.group[:, None] == b.group[None, :])
     shared = width * height
-    covered = ((a[2] - a[0]) * (a[3] - a[1]))[:, None] + ((b[2] - b[0]) * (b[3] - b[1]))[None, :] - shared
+    areas = ((a.x2 - a.x1) * (a.y2 - a.y1))[:, None] + ((b.x2 - b.x1) * (b.y2 - b.y1))[None, :]
     # Zeros would take the division's slow path, so pairs that do not meet divide ones.
-    return meets & (tl.div_rn(tl.where(meets, shared, 1.0), tl.where(meets, covered, 1.0)) > threshold)
+    return meets & (tl.div_rn(tl.where(meets, shared, 1.0), tl.where(meets, areas - shared, 1.0)) > threshold)
 
 
 @triton.jit
-def spared(suppressions: tl.tensor) -> tl.tensor:
-    return tl.max(suppressions.to(tl.int32), 0) == 0
+def spared(kept: Boxes, boxes: Boxes, threshold: tl.tensor) -> tl.tensor:
+    """Which of ``boxes`` none of the ``STEP`` in ``kept`` suppresses."""
+    return tl.max(_suppresses(kept, boxes, threshold).to(tl.int32), 0) == 0
 
 
 @triton.jit
-def threats(box: Any, group: tl.tensor, threshold: tl.tensor) -> tl.tensor:
-    lane = tl.arange(0, TILE)
-    return suppresses(box, group, box, group, threshold) & (lane[:, None] < lane[None, :])
+def threats(boxes: Boxes, threshold: tl.tensor) -> tl.tensor:
+    """Bit i of ``[w, j]``: candidate ``w * STEP + i`` comes before candidate j, and would suppress it."""
+    words = tl.zeros([TILE // STEP, TILE], tl.int32)
+    for number in range(TILE // STEP):
+        rows = number * STEP + tl.arange(0, STEP)
+        earlier = Boxes(
+            tl.gather(boxes.x1, rows, 0),
+            tl.gather(boxes.y1, rows, 0),
+            tl.gather(boxes.x2, rows, 0),
+            tl.gather(boxes.y2, rows, 0),
+            tl.gather(boxes.group, rows, 0),
+        )
+        edges = _suppresses(earlier, boxes, threshold) & (rows[:, None] < tl.arange(0, TILE)[None, :])
+        word = tl.sum(edges.to(tl.int32) << tl.arange(0, STEP)[:, None], 0)
+        words = tl.where(tl.arange(0, TILE // STEP)[:, None] == number, word[None, :], words)
+    return words
 
 
 @triton.jit
-def settle(edges: tl.tensor, alive: tl.tensor) -> Any:
-    """Greedy NMS within a tile: which candidates stand, each one's place among them, and their number.
+def settle(words: tl.tensor, alive: tl.tensor) -> tl.tensor:
+    """Greedy NMS within a tile, from its ``threats``: which candidates stand.
 
     A candidate stands unless a standing one threatens it. Each round settles one more at least.
     """
     stands = alive
     changes = tl.sum(alive.to(tl.int32))
     while changes > 0:
-        settled = alive & spared(edges & stands[:, None])
+        bits = stands.to(tl.int32) << (tl.arange(0, TILE) % STEP)
+        standing = tl.sum(tl.reshape(bits, [TILE // STEP, STEP]), 1)
+        settled = alive & (tl.max(((words & standing[:, None]) != 0).to(tl.int32), 0) == 0)
         changes = tl.sum((settled != stands).to(tl.int32))
         stands = settled
-    return stands, tl.cumsum(stands.to(tl.int32), 0) - 1, tl.sum(stands.to(tl.int32))
+    return stands
+
+
+@triton.jit
+def place_among(stands: tl.tensor) -> tl.tensor:
+    return tl.cumsum(stands.to(tl.int32), 0) - 1

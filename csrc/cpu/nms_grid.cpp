@@ -190,7 +190,12 @@ class Grid::Search {
 
   __attribute__((noinline)) void test_listed() {
     uint64_t fallen = 0;
+    const bool prefetches = grid_.outgrows_cache();
+    for (int k = 0; k < count_ && prefetches; ++k) {
+      if (const uint32_t older = grid_.links_[listed_[k].bucket].older) grid_.prefetch_chunk(older);
+    }
     for (int k = 0; k < count_; ++k) {
+      if (prefetches) grid_.prefetch_chunk(listed_[min(k + 24, count_ - 1)].bucket);  // if it was dropped
       fallen |= uint64_t{bucket_suppresses(listed_[k].bucket, listed_[k].candidate)} << listed_[k].candidate;
     }
     fallen_ |= fallen;

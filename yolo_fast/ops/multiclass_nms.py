@@ -1,6 +1,5 @@
 """``multiclass_nms``: a batch's score filter and NMS in one call."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,14 +72,7 @@ def settings(
     options: Options, num_classes: int, device: torch.device
 ) -> tuple[float, float, bool, bool, Tensor | None]:
     """``options`` as the kernels take them, with ``classes`` as a bit a class."""
-    allowed = None
-    if options.classes is not None:
-        words: defaultdict[int, int] = defaultdict(int)
-        for label in set(options.classes):
-            words[label // 64] += -(2**63) if label % 64 == 63 else 1 << label % 64
-        allowed = torch.zeros((num_classes + 63) // 64, dtype=torch.int64, device=device)
-        for index, word in words.items():
-            allowed[index].fill_(word)  # unlike a copy from the host, a CUDA graph can replay it
+    allowed = None if options.classes is None else _as_bits(options.classes, num_classes, device)
     return (
         options.score_threshold,
         options.iou_threshold,
@@ -88,6 +80,19 @@ def settings(
         options.class_agnostic,
         allowed,
     )
+
+
+def _as_bits(classes: Sequence[int], num_classes: int, device: torch.device) -> Tensor:
+    words = [0] * ((num_classes + 63) // 64)
+    for label in classes:
+        words[label // 64] |= -(2**63) if label % 64 == 63 else 1 << label % 64
+    if device.type == "cpu":
+        return torch.tensor(words, dtype=torch.int64, device=device)
+    bits = torch.zeros(len(words), dtype=torch.int64, device=device)
+    for index, word in enumerate(words):
+        if word:
+            bits[index].fill_(word)  # unlike a copy from the host, a CUDA graph can replay it
+    return bits
 
 
 def _multiclass_nms(boxes: Tensor, scores: Tensor, *arguments: Any) -> Detections:
