@@ -47,3 +47,15 @@ def figures(history):
 def same_weights(a, b):
     a, b = (torch.load(path, weights_only=True)["weights"] for path in (a, b))
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def fail_at(monkeypatch, owner, name, call, error):
+    """Make this call of a function raise."""
+    usual, calls = getattr(owner, name), iter(range(1, 10**6))
+
+    def failing(*arguments):
+        if next(calls) == call:
+            raise error
+        return usual(*arguments)
+
+    monkeypatch.setattr(owner, name, failing)

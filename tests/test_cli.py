@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from hosts import run_examples
 from label_files import put, put_image, scenes, write
 from PIL import Image
 from runs import same_weights, tiny, train
@@ -225,3 +226,9 @@ def test_bad_input_gets_a_message_and_writes_no_file(run, shapes, best, tmp_path
     assert status == 1
     assert re.search(f"yolo-fast: error: .*{message}", errors)
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_examples("training.md")["run"].split == "test"
+    assert len(json.loads((tmp_path / "found/detections.json").read_text())) == 8

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from runs import tiny, train, trainer
+from runs import fail_at, same_weights, tiny, train, trainer
 
 from yolo_fast import training
 from yolo_fast.data import load_dataset
@@ -38,6 +38,10 @@ def work(data, out):
         results = {"gradients": gradients(dataset, here)}
         results["timed"] = len(train(dataset, tiny(), out / "timed", epochs=None, minutes=0.003).history)
         results["score"] = train(dataset, tiny("v8"), out / "run", epochs=8, learning_rate=0.02).score
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="full"):  # noqa: PT012
+            fail_at(patch, os, "fsync", 9, OSError(28, "full"))  # only the leader writes, and both must stop
+            train(dataset, tiny("v8"), out / "cut", epochs=8, learning_rate=0.02)
+        train(dataset, out=out / "cut", resume=True)
         with pytest.raises(ValueError, match="holds a run already"):
             train(dataset, tiny(), out / "run")
         Scenes.__getitem__ = record
@@ -67,6 +71,7 @@ def test_two_processes_act_as_one(shapes, tmp_path):
         torch.testing.assert_close(
             results["gradients"], gradients(shapes, machine.local("cpu")), rtol=1e-4, atol=1e-5
         )
+    assert same_weights(tmp_path / "cut/last.pt", tmp_path / "run/last.pt")
     assert first["timed"] == second["timed"]
     assert sorted(first["seen"] + second["seen"]) == [str(sample.path) for sample in shapes.split("val")]
     assert (len(first["seen"]), len(second["seen"])) == (4, 3)

@@ -179,3 +179,8 @@ def test_the_examples_in_the_docs():
     variables = hosts.run_examples("models.md")
     assert [list(level.shape) for level in variables["pred"]] == [[2, 24, 13, 13], [2, 24, 26, 26]]
     assert len(variables["head"].anchors) == 5
+
+
+def test_a_stage_coarser_than_the_head_decides_the_input_sizes():
+    layers = models.NETWORKS["yolov8-small"].layers
+    assert Network(layers[:-4], YOLOv8(**TWO_LEVELS), (64, 96)).size_multiple == 32

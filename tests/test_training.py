@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from label_files import put_image
-from runs import HEADS, figures, same_weights, tiny, train, trainer
+from runs import HEADS, fail_at, figures, same_weights, tiny, train, trainer
 
 from yolo_fast import models, training
 from yolo_fast.data import write_shapes
@@ -90,17 +90,6 @@ def assert_same_run(result, whole_run):
     assert figures(result.history) == figures(whole_run.history)
     assert result.score == whole_run.score
     assert all(same_weights(result.out / name, whole_run.out / name) for name in ("last.pt", "best.pt"))
-
-
-def fail_at(monkeypatch, owner, name, call, error):
-    usual, calls = getattr(owner, name), iter(range(1, 10**6))
-
-    def failing(*arguments):
-        if next(calls) == call:
-            raise error
-        return usual(*arguments)
-
-    monkeypatch.setattr(owner, name, failing)
 
 
 @pytest.mark.parametrize("step", [2, 8])

@@ -125,8 +125,8 @@ _SMALL_BACKBONE = [
 ]
 _SMALL_V1 = [*_SMALL_BACKBONE, *_top_down(96, "p4"), Conv(96), *output()]
 _SMALL_V8 = [
-    *_SMALL_BACKBONE, *_top_down(96, "p4"), Mark("n4"), *_top_down(48, "p3"), Conv(48), *output(),
-    Route(("n4",)), Conv(96), *output(),
+    *_SMALL_BACKBONE, Mark("p5"), *_top_down(96, "p4"), Mark("n4"), *_top_down(48, "p3"), Conv(48), *output(),
+    Route(("n4",)), Conv(96), *output(), Route(("p5",)), Conv(96), *output(),
 ]
 _TINY_V2_HEAD = YOLOv2(
     anchors=((34.56, 38.08), (109.44, 141.12), (212.16, 364.16), (301.44, 163.52), (531.84, 336.64)),
@@ -146,7 +146,7 @@ NETWORKS = {
     "yolov2-tiny": Recipe(_TINY_V2, _TINY_V2_HEAD, (416, 416)),
     "yolov3": Recipe(_V3, YOLOv3(), (416, 416)),
     "yolov3-tiny": Recipe(_TINY_V3, _TINY_V3_HEAD, (416, 416)),
-    "yolov8-small": Recipe(_SMALL_V8, YOLOv8(strides=(8, 16)), (320, 320)),
+    "yolov8-small": Recipe(_SMALL_V8, YOLOv8(), (320, 320)),
 }
 
 

@@ -175,7 +175,9 @@ def first_model(
     network = network.with_head(**fields)
     if trained is None:
         return Checkpoint(name, network, dataset.names)
-    machine.say(f"{network.copy_weights(trained.network)} layers start from the weights of {trained.model}.")
+    copied = network.copy_weights(trained.network)
+    if trained.names:  # a darknet file does not tell how many layers it filled
+        machine.say(f"{copied} layers start from the weights of {trained.model}.")
     # The same classes in another order keep the outputs that were trained for them.
     return Checkpoint(
         name, network, trained.names if sorted(trained.names) == sorted(dataset.names) else dataset.names

@@ -1,5 +1,6 @@
 """How the weights follow their gradients, and how the rate changes over a run."""
 
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from yolo_fast.models import Network
 from yolo_fast.training.options import Options
 
 RATE = 4e-3
+FULL_RATE_INPUTS = 1024  # a layer with more inputs to each output learns at a rate lower in proportion
 WEIGHT_DECAY = 0.05
 MAX_GRADIENT_NORM = 10.0
 
@@ -46,9 +48,14 @@ class Optimiser:
         self._parameters = list(network.parameters())
         self.rate = learning_rate(options, self._kind, 0)
         groups: list[dict[str, Any]] = [
-            {"params": [p for p in self._parameters if p.dim() > 1]},
-            {"params": [p for p in self._parameters if p.dim() <= 1], "weight_decay": 0.0},
+            {"params": [p for p in self._parameters if p.dim() <= 1], "weight_decay": 0.0, "share": 1.0}
         ]
+        matrices = defaultdict(list)
+        for matrix in (p for p in self._parameters if p.dim() > 1):
+            # Adam moves every weight about equally, so a layer's output moves with its number of inputs.
+            share = 1.0 if options.schedule == "paper" else min(1.0, FULL_RATE_INPUTS / matrix[0].numel())
+            matrices[share].append(matrix)
+        groups += [{"params": members, "share": share} for share, members in matrices.items()]
         self._inner: torch.optim.Optimizer
         if options.schedule == "paper":
             self._inner = torch.optim.SGD(groups, self.rate, momentum=0.9, weight_decay=5e-4)
@@ -61,11 +68,11 @@ class Optimiser:
     def step(self, loss: Tensor, progress: float) -> None:
         self.rate = learning_rate(self._options, self._kind, progress)
         for group in self._inner.param_groups:
-            group["lr"] = self.rate
+            group["lr"] = self.rate * group["share"]
         self._inner.zero_grad()
         self._scaler.scale(loss).backward()
         self._scaler.unscale_(self._inner)
-        nn.utils.clip_grad_norm_(self._parameters, MAX_GRADIENT_NORM, foreach=True)
+        nn.utils.clip_grad_norm_(self._parameters, MAX_GRADIENT_NORM)
         self._scaler.step(self._inner)
         self._scaler.update()
 
