@@ -8,6 +8,7 @@ import torch
 from loss_cases import poisoned_memory, random_pred, random_rows, shapes
 
 from yolo_fast import YOLOX, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, geometry, ops
+from yolo_fast.ops.rows import in_triton
 
 OPS = torch.ops.yolo_fast
 FLOATS = [torch.float32, torch.float32, torch.float16, torch.bfloat16]
@@ -64,7 +65,7 @@ def sprinkled(tensor, values, rng):
     generator = torch.Generator().manual_seed(rng.randrange(2**30))
     picked = torch.tensor(values)[torch.randint(len(values), tensor.shape, generator=generator)]
     chosen = torch.rand(tensor.shape, generator=generator) < rng.choice([0.01, 0.2, 1])
-    return picked.to(tensor.dtype).where(chosen, tensor)
+    return picked.to(tensor).where(chosen.to(tensor.device), tensor)
 
 
 def _misfit(value, rng):
@@ -117,11 +118,12 @@ def _fuzz_encoding(head, size, rows, batch, backend, rng):
 
 
 def _fuzz_ops(head, size, pred, targets, backend, rng):
-    forward = {"pred": pred, "targets": targets, "seen": rng.choice([None, torch.tensor(0)])}
+    one = pred[0].new_ones(1, dtype=torch.float32)
+    forward = {"pred": pred, "targets": targets, "seen": rng.choice([None, one[0].long()])}
     forward |= {"head": head.spec, "image_size": list(size), "mean": rng.random() < 0.5, "backend": backend}
     saved = OPS.yolo_loss(**forward)[3]
-    backward = {"grad_loss": torch.tensor(rng.choice(EXTREMES), dtype=torch.float32), **forward}
-    backward["grad_terms"] = rng.choice([None, relaid(torch.ones(4), rng), torch.ones(1).expand(4)])
+    backward = {"grad_loss": one[0] * rng.choice(EXTREMES), **forward}
+    backward["grad_terms"] = rng.choice([None, relaid(one.repeat(4), rng), one.expand(4)])
     backward["saved"] = sprinkled(saved, INTEGERS, rng)
     grads = OPS.yolo_loss_backward(**backward)
     assert [tuple(grad.shape) for grad in grads] == shapes(head, len(pred[0]), size)
@@ -135,14 +137,16 @@ def _fuzz_ops(head, size, pred, targets, backend, rng):
         OPS.yolo_loss(**forward | {"targets": [rows]})
 
 
-def _round(backend, rng):
+def _round(backend, device, rng):
     head, size, pred, rows = random_case(rng)
+    if backend == "triton" and not in_triton(head):
+        return
     ordinary = rng.random() < 0.3
     if not ordinary:
         pred = [sprinkled(tensor, EXTREMES, rng) for tensor in pred]
         rows[:, 2:] = sprinkled(rows[:, 2:], EDGES, rng)
-    pred = [relaid(tensor.to(rng.choice(FLOATS)), rng) for tensor in pred]
-    targets = [relaid(rows.to(rng.choice([torch.float32, torch.float64])), rng)]
+    pred = [relaid(tensor.to(device, rng.choice(FLOATS)), rng) for tensor in pred]
+    targets = [relaid(rows.to(device, rng.choice([torch.float32, torch.float64])), rng)]
 
     leaves = [tensor.detach().requires_grad_() for tensor in pred]
     loss = ops.yolo_loss(leaves, targets, head, image_size=size, seen=0, backend=backend)
@@ -156,11 +160,12 @@ def _round(backend, rng):
 
 
 def run(backend, seed, rounds):
-    """On CPU tensors. A failure's note says how to repeat its round alone."""
+    """A failure's note says how to repeat its round alone."""
+    device = "cuda" if backend != "cpu" and torch.cuda.is_available() else "cpu"
     for number in range(seed, seed + rounds):
         try:
             with poisoned_memory(backend):
-                _round(backend, random.Random(number))
+                _round(backend, device, random.Random(number))
         except Exception as error:
             error.add_note(f"fuzz_loss.run({backend!r}, {number}, 1)")
             raise

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import fuzz_loss
 import pytest
 import torch
 from loss_cases import (
@@ -72,7 +73,7 @@ def test_graph_replays_on_new_values(head, backend, device):
         rows.fill_(-1)[:count] = random_rows(head, count, seed=seed)
         seen.fill_(10000 * seed)
         graph.replay()
-        assert_equal(on_cpu(result), run(pred, rows, head, backend, device, seen=10000 * seed))
+        assert_equal(on_cpu(result), run(pred, rows, head, backend, device, seen=seen))
 
 
 @over_heads("v1", "v2", "v3")
@@ -129,6 +130,12 @@ def test_full_size_agrees_with_the_cpu_and_with_itself(head, backend, device):
     pred = [tensor.to(device) for tensor in pred]
     for _ in range(10):
         assert_equal(run(pred, rows, head, backend, device, image_size=size), first)
+
+
+def test_random_calls(backend):
+    """After an illegal access every later call fails. Triton compiles anew for each head."""
+    fuzz_loss.run(backend, 0, 200 if backend == "cuda" else 6)
+    torch.cuda.synchronize()
 
 
 @over_heads("v1", "v2")
