@@ -13,6 +13,8 @@ CHUNK = tl.constexpr(8)  # the classes that it holds at a time
 
 # A fused multiply-add would round IoUs differently from the other backends.
 LAUNCH: dict[str, Any] = {"num_warps": 4, "enable_fp_fusion": False}
+if not torch.version.hip:  # left to itself, ptxas spills a few registers to fit one program more
+    LAUNCH["maxnreg"] = 168
 
 
 class View(NamedTuple):
