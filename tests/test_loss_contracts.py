@@ -106,6 +106,17 @@ def test_any_strides(head, layout, backend, device):
     torch.testing.assert_close(inputs, [*pred, rows], rtol=0, atol=0, equal_nan=True, check_device=False)
 
 
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("layout", [channels_last, sliced])
+@over_heads(*MAIN)
+def test_half_types_with_any_strides(head, layout, dtype, backend, device):
+    pred, rows = [tensor.to(dtype) for tensor in random_pred(head)], random_rows(head)
+    result, expected = run(list(map(layout, pred)), rows, head, backend, device), exact(pred, rows, head)
+    assert_close(result._replace(grads=expected.grads), expected)
+    assert_close(result, expected, torch.finfo(dtype).eps)
+
+
 @pytest.mark.backends("cpu", "cuda")
 @over_heads(*MAIN)
 def test_one_image_expanded_to_a_batch(head, backend, device):

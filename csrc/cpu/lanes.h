@@ -136,13 +136,15 @@ YF_INLINE void store(int32_t* to, Mask mask, Ints x) {
   store(reinterpret_cast<float*>(to), mask, from_bits(x));
 }
 
-// Lane i reads from[index[i]] where the mask is set, and is 0 elsewhere.
+// Lane i reads from[index[i]] where the mask is set, and is 0 elsewhere. Indices count kScale bytes.
+template <int kScale = 4>
 YF_INLINE Floats gather(const float* from, Ints index, Mask mask) {
 #if defined(__AVX512F__)
-  return _mm512_mask_i32gather_ps(Floats{}, lane_bits(mask), (__m512i)index, from, 4);
+  return _mm512_mask_i32gather_ps(Floats{}, lane_bits(mask), (__m512i)index, from, kScale);
 #elif defined(__AVX2__)
-  return _mm256_mask_i32gather_ps(Floats{}, from, (__m256i)index, (__m256)mask, 4);
+  return _mm256_mask_i32gather_ps(Floats{}, from, (__m256i)index, (__m256)mask, kScale);
 #else
+  static_assert(kScale == sizeof(float));
   Floats x{};
   for (int i = 0; i < kLanes; ++i) {
     if (mask[i]) memcpy(reinterpret_cast<float*>(&x) + i, from + index[i], sizeof(float));
@@ -193,12 +195,15 @@ YF_INLINE void scatter(T* to, int64_t stride, uint32_t bits, V x) {
 // The rarer layouts are out of line, which keeps the kernels small.
 __attribute__((noinline)) inline Floats load_apart(Data data, int64_t offset, int64_t stride, Mask mask) {
 #ifdef __AVX2__
-  if (item_size(data.type) == 2 && stride < INT32_MAX / kLanes) {
-    // Only words can be gathered. The aligned word around an element is on the element's page.
-    const uintptr_t address = reinterpret_cast<uintptr_t>(data.address) + 2 * offset;
-    const Ints at = lane_index() * static_cast<int32_t>(stride) + static_cast<int32_t>(address / 2 % 2);
-    const Ints words = gather(reinterpret_cast<const int32_t*>(address & ~uintptr_t{3}), at >> 1, mask);
-    if (address % 2 == 0) return widen(data.type, __builtin_convertvector(words >> (at & 1) * 16, Halves));
+  const uint32_t active = lane_bits(mask);
+  if (item_size(data.type) == 2 && stride > 0 && stride < INT32_MAX / kLanes && count_bits(active) > 1) {
+    // Only words can be gathered. To stay inside the tensor, the first lane takes the word that begins with
+    // its element, and the others the word that ends with theirs.
+    const Ints back = lane_index() > lowest_bit(active),
+               at = lane_index() * static_cast<int32_t>(stride) + back;
+    const auto from = reinterpret_cast<const float*>(static_cast<const uint16_t*>(data.address) + offset);
+    const Ints words = to_bits(gather<2>(from, at, mask));
+    return widen(data.type, __builtin_convertvector(words >> (back & 16), Halves));
   }
 #endif
   Floats x{};
