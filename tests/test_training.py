@@ -28,27 +28,22 @@ def without_plots(monkeypatch):
 
 @pytest.mark.backends("cpu", "cuda")
 @pytest.mark.parametrize("head", HEADS)
-def test_the_reference_and_the_kernels_train_alike_step_by_step(shapes, head, backend, device):
+def test_the_reference_and_the_kernels_train_alike_step_by_step(shapes, head, backend, device, monkeypatch):
+    # A smooth network under SGD, since a kink or Adam's division would blow rounding differences up.
+    monkeypatch.setitem(optimiser._PAPERS, HEADS[head].kind, optimiser._PAPERS["YOLOv1"])
+
     def run(name):
-        # A smooth network under SGD, since a kink or Adam's division would blow rounding differences up.
         network = tiny(head, activation="swish")
-        loop = trainer(
-            shapes,
-            network,
-            machine.local(device, 0),
-            name,
-            schedule="paper" if head < "v5" else "linear",
-            learning_rate=3e-3,
-        )
+        loop = trainer(shapes, network, machine.local(device, 0), name, schedule="paper", warmup=0)
         with torch.backends.cudnn.flags(enabled=False):  # its convolutions round to TF32
             losses = [terms["loss"] for epoch in range(3) for _, terms in loop.steps(epoch)]
         return torch.stack(losses), network.state_dict()
 
     (expected, expected_weights), (losses, weights) = run("reference"), run(backend)
     torch.testing.assert_close(losses, expected, rtol=1e-4, atol=0)
-    torch.testing.assert_close(weights, expected_weights, rtol=0, atol=2e-4)
+    torch.testing.assert_close(weights, expected_weights, rtol=0, atol=1e-4)
     moved = weights["blocks.0.0.weight"].cpu() - tiny(head).state_dict()["blocks.0.0.weight"]
-    assert moved.abs().max() > 2e-3
+    assert moved.abs().max() > 1e-3
 
 
 def test_a_detector_learns_and_eval_repeats_its_figure(tmp_path):

@@ -17,7 +17,7 @@ def write_shapes(
     (folder / "classes.txt").write_text("\n".join(NAMES))
     for seed, (split, count) in enumerate({"train": train, "val": val, "test": test}.items()):
         random = np.random.default_rng(seed)
-        (folder / split).mkdir()
+        (folder / split).mkdir(exist_ok=True)
         for number in range(count):
             image, lines = _scene(random, size)
             image.save(folder / split / f"{number:04}.png", compress_level=1)

@@ -1,10 +1,10 @@
 """A minute's training on generated shapes, and the ops' speed beside the reference."""
 
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -36,21 +36,10 @@ def demo(
     for name, (slow, fast) in time_ops(machine.local(device).device, backend).items():
         rows.append([name, f"{slow * 1e6:,.0f} us", f"{fast * 1e6:,.0f} us", f"{slow / fast:.1f}x"])
     print(f"YOLOv1's ops on {_BATCH} images, beside the PyTorch reference:\n{table(rows)}", flush=True)
-    if out is None:
-        out = run_folder.new_folder("demo")
-    with tempfile.TemporaryDirectory(prefix="yolo-fast-") as folder:
-        shapes = write_shapes(Path(folder, "shapes"), size=_SIDE)
-        return train(
-            shapes,
-            MODEL,
-            out,
-            minutes=minutes,
-            size=_SIDE,
-            mosaic=0,
-            overwrite=overwrite,
-            backend=backend,
-            device=device,
-        )
+    out = run_folder.new_folder("demo") if out is None else Path(out)
+    shapes = write_shapes(out / "demo-shapes", size=_SIDE)
+    recipe: dict[str, Any] = {"minutes": minutes, "size": _SIDE, "mosaic": 0}
+    return train(shapes, MODEL, out, overwrite=overwrite, backend=backend, device=device, **recipe)
 
 
 def time_ops(device: torch.device, backend: str | None) -> dict[str, tuple[float, float]]:

@@ -57,7 +57,7 @@ def train(
         )
         dataset = start.data
         if not isinstance(dataset, Dataset):
-            dataset = load_dataset(dataset, skip_unreadable=skip_unreadable)
+            dataset = load_dataset(dataset, skip_unreadable=skip_unreadable or resume)
         machine.say(dataset.summary())
         if "val" not in dataset.splits:
             raise DataError(f"{dataset.path}: training needs two or more images with boxes")
@@ -91,10 +91,7 @@ class Detection(Task):
             dataset.fingerprint(),
         )
         self._detector, self._classes = Detector(model.network, model.names, backend), len(dataset.names)
-        try:
-            backends.runs_reference(backend, machine.device, double=False)
-        except backends.Unavailable as error:
-            raise ValueError(str(error)) from error
+        backends.runs_reference(backend, machine.device, double=False)  # raises before any file is written
         self._sizes = _input_sizes(model.network) if options.multi_scale else [model.network.image_size]
         to_model = match_names(dataset.names, model.names)
         samples = [sample._replace(labels=to_model[sample.labels]) for sample in dataset.split("train")]

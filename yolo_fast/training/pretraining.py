@@ -45,7 +45,7 @@ def pretrain(
         start = run_folder.begin(
             "pretrain", PretrainingOptions, data, model, out, resume, overwrite, options, machine
         )
-        folders = load_folders(start.data, skip_unreadable=skip_unreadable)
+        folders = load_folders(start.data, skip_unreadable=skip_unreadable or resume)
         machine.say(folders.summary())
         first = start.last or _first_model(folders.names, model, weights, start.options)
         task = Classification(folders, first, start.options, machine)
