@@ -125,6 +125,17 @@ def test_decoding_gives_the_boxes_back(name):
     assert (scores[0, found][nearest, rows[:, 1].long()] > 0.999).all()
 
 
+@pytest.mark.parametrize("name", ["v1", "v1-darknet", "v1-sqrt"])
+def test_detect_gives_the_v1_boxes_back(name):
+    head = HEADS[name]
+    rows = torch.tensor([[0, 0, 0.1, 0.1, 0.1, 0.05], *([0, 0, 0.5, y, 0.9, 0.6] for y in (0.45, 0.8))])
+    encoded = ops.encode_targets(rows, head, batch_size=1)
+    (found,) = ops.detect(encoded, head, iou_threshold=1).to_list()
+    corners = torch.cat([rows[:, 2:4] - rows[:, 4:] / 2, rows[:, 2:4] + rows[:, 4:] / 2], 1)
+    torch.testing.assert_close(found["boxes"], 448 * corners, rtol=0, atol=1e-4)
+    assert (found["scores"].tolist(), found["labels"].tolist()) == ([1] * 3, [0] * 3)
+
+
 @pytest.mark.backends("cpu", "reference")
 @pytest.mark.parametrize(("column", "value", "message"), BAD_VALUES)
 @over_heads("v1", "v3")

@@ -267,6 +267,17 @@ def test_perfect_prediction(head, backend, device):
         assert abs(ops.yolo_loss(pred, targets, head, image_size=SIZE, backend=backend)) <= limit
 
 
+@pytest.mark.backends("cpu", "reference")
+@pytest.mark.parametrize("head", [YOLOv1.darknet(), YOLOv2(), YOLOv3()], ids=lambda head: head.kind)
+def test_perfect_prediction_of_three_hundred_boxes(head, backend, device):
+    """Each object's rounding error adds to the sum."""
+    size, rows = (416, 416), random_rows(head, 300, 1)
+    encoded = encode(rows, head, backend, device, 1, size)
+    for targets in (rows, encoded):
+        loss = ops.yolo_loss(perfect_pred(encoded, head), targets, head, image_size=size, backend=backend)
+        assert abs(loss) < 1e-6
+
+
 def test_v1_takes_flat_tensors(backend, device):
     head = HEADS["v1"]
     (pred,), (encoded,) = random_pred(head), stored(random_rows(head), head)
