@@ -2,15 +2,19 @@
 
 import copy
 import inspect
+import itertools
 import pickle
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 from hosts import crowded, ultralytics_batch, ultralytics_model, ultralytics_preds
 
-from yolo_fast.adapters.ultralytics import DetectionLoss, non_max_suppression
+from yolo_fast import YOLOv8
+from yolo_fast.adapters.ultralytics import DetectionLoss, non_max_suppression, probes
 from yolo_fast.adapters.ultralytics.nms import CheckedNms
+from yolo_fast.ops.loss import loss_terms
 from yolo_fast.samples import make_rows
 
 ultralytics = pytest.importorskip("ultralytics")
@@ -21,8 +25,8 @@ pytestmark = pytest.mark.usefixtures("tame_ultralytics")
 
 
 def inputs(model, boxes=5, seed=0):
-    rows = make_rows(3, boxes, model.model[-1].nc, seed=seed)
-    return ultralytics_preds(model, 3, (96, 160), seed), ultralytics_batch(rows)
+    rows = make_rows(4, boxes, model.model[-1].nc, seed=seed)
+    return ultralytics_preds(model, 4, (96, 160), seed), ultralytics_batch(rows)
 
 
 def outcome(criterion, preds, batch):
@@ -134,7 +138,7 @@ def test_a_custom_part_keeps_the_hosts_code(caplog):
     ("version", "applies", "where"),
     [
         (ultralytics.__version__, lambda images: True, "a test batch"),
-        ("99.0", lambda images: images > 2, "the first batch"),
+        ("99.0", lambda images: images > probes.IMAGES, "the first batch"),
     ],
 )
 def test_a_host_with_other_rules_never_silently_differs(version, applies, where, monkeypatch, caplog):
@@ -187,6 +191,23 @@ def test_an_unknown_version_with_the_same_rules_is_accelerated(monkeypatch, capl
     assert not caplog.records
 
 
+@pytest.mark.parametrize("strides", [(8, 16, 32), (4, 8, 16, 32), (8, 16, 32, 64)])
+@pytest.mark.parametrize("limits", [(10, None), (7, 1), (1, None)])
+@pytest.mark.parametrize(("classes", "reg_max"), [(1, 1), (3, 1), (3, 16), (80, 16)])
+def test_the_test_batch_tells_the_rules_for_small_boxes_apart(classes, reg_max, limits, strides):
+    preds, batch = probes.loss_batch(strides, reg_max, classes, "cpu")
+    head = YOLOv8(num_classes=classes, strides=strides, reg_max=reg_max, top_k=limits[0], top_k2=limits[1])
+    inputs, size = (
+        ((preds["boxes"], preds["scores"]), torch.column_stack(list(batch.values()))),
+        16 * strides[0],
+    )
+    terms = [
+        loss_terms(*inputs, replace(head, widen_below=rule), image_size=(size, size))[0]
+        for rule in (None, strides[0], 0)
+    ]
+    assert not any(a.allclose(b, rtol=2e-3) for a, b in itertools.combinations(terms, 2))
+
+
 def test_the_oldest_interface_and_small_box_rule(monkeypatch, caplog):
     stock = host_loss.v8DetectionLoss
 
@@ -205,7 +226,7 @@ def test_the_oldest_interface_and_small_box_rule(monkeypatch, caplog):
 
     monkeypatch.setattr(host_loss, "v8DetectionLoss", Old)
     model, generator = ultralytics_model(classes=2), torch.Generator().manual_seed(0)
-    levels = [torch.randn(3, 66, 96 // s, 160 // s, generator=generator) for s in (8, 16, 32)]
+    levels = [torch.randn(4, 66, 96 // s, 160 // s, generator=generator) for s in (8, 16, 32)]
     ours, (_, batch) = DetectionLoss(model), inputs(model)
     torch.testing.assert_close(ours(levels, batch), Old(model)(levels, batch), rtol=1e-4, atol=1e-5)
     assert ran_ours(ours, levels, batch)

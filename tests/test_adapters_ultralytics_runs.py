@@ -5,6 +5,8 @@ import functools
 import os
 import socket
 import sys
+from collections import defaultdict
+from types import SimpleNamespace
 
 import hosts
 import pytest
@@ -13,7 +15,7 @@ from PIL import Image
 
 from yolo_fast import ops
 from yolo_fast.adapters.ultralytics import DetectionLoss, accelerate, restore
-from yolo_fast.adapters.ultralytics.callbacks import use_our_loss
+from yolo_fast.adapters.ultralytics.callbacks import use_our_loss, use_our_nms
 from yolo_fast.samples import make_rows
 
 ultralytics = pytest.importorskip("ultralytics")
@@ -230,6 +232,26 @@ def test_another_tasks_loss_stays_the_hosts(caplog):
     ]
     with pytest.raises(TypeError, match="DetectionLoss"):
         accelerate(model)
+
+
+def test_a_release_whose_workers_lose_the_callbacks_is_named(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    accelerate(SimpleNamespace(callbacks=defaultdict(list)))
+    assert not caplog.records
+    monkeypatch.setattr("ultralytics.utils.dist.generate_ddp_file", lambda trainer: trainer.args)
+    accelerate(SimpleNamespace(callbacks=defaultdict(list)))
+    assert ["torchrun" in message for message in caplog.messages] == [True]
+
+
+def test_a_release_that_keeps_its_nms_in_ops(monkeypatch, nms_calls):
+    host, stock = ultralytics.utils.ops, ultralytics.utils.nms.non_max_suppression
+    monkeypatch.setitem(sys.modules, "ultralytics.utils.nms", None)
+    monkeypatch.setattr(host, "non_max_suppression", stock, raising=False)
+    validator = SimpleNamespace(postprocess=lambda x: host.non_max_suppression(x, 0.1, labels=[]))
+    use_our_nms(validator)
+    prediction = hosts.crowded(2, 50, 3)
+    torch.testing.assert_close(validator.postprocess(prediction), stock(prediction, 0.1), rtol=0, atol=0)
+    assert nms_calls == [2]
 
 
 def test_the_examples_in_the_docs(made_up, images, tmp_path, monkeypatch):

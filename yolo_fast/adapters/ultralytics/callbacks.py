@@ -3,15 +3,18 @@
 They are plain functions of this module, which is how they reach the processes of a multi-GPU run.
 """
 
+import functools
 from typing import Any, TypeVar
 
-from yolo_fast.adapters.hosts import Switch, divert, undivert, unwrap
+import torch
+
+from yolo_fast.adapters.hosts import Switch, divert, log, undivert, unwrap
 from yolo_fast.adapters.ultralytics.loss import NotCovered, or_keep_the_hosts, speed_up
-from yolo_fast.adapters.ultralytics.nms import HOST_MODULE, CheckedNms
+from yolo_fast.adapters.ultralytics.nms import CheckedNms, host_module
 
 Model = TypeVar("Model")
 
-_NMS = Switch(HOST_MODULE, "non_max_suppression")
+_switch = functools.cache(Switch)
 
 
 def accelerate(model: Model) -> Model:
@@ -19,6 +22,11 @@ def accelerate(model: Model) -> Model:
     for event, callback in _CALLBACKS:
         if callback not in _callbacks(model)[event]:
             _callbacks(model)[event].append(callback)
+    if torch.cuda.device_count() > 1 and not _workers_get_callbacks():
+        log.warning(
+            "yolo_fast: this Ultralytics starts multi-GPU training without callbacks, so that keeps its own "
+            "loss and NMS. Upgrade it, or start your script with torchrun"
+        )
     return model
 
 
@@ -43,7 +51,7 @@ def use_our_loss(trainer: Any) -> None:
 
 
 def use_our_nms(predictor_or_validator: Any) -> None:
-    divert(predictor_or_validator, "postprocess", _NMS, CheckedNms())
+    divert(predictor_or_validator, "postprocess", _switch(host_module(), "non_max_suppression"), CheckedNms())
 
 
 _CALLBACKS = (
@@ -60,3 +68,9 @@ def _callbacks(model: Any) -> dict[str, list[Any]]:
             "set model.criterion = DetectionLoss(model)"
         )
     return model.callbacks
+
+
+def _workers_get_callbacks() -> bool:
+    from ultralytics.utils.dist import generate_ddp_file
+
+    return "callbacks" in generate_ddp_file.__code__.co_names

@@ -18,7 +18,6 @@ from yolo_fast.ops.loss import loss_terms
 _BRANCHES = ("one2many", "one2one")
 _OUTPUTS = ("boxes", "scores")
 _LABELS = ("batch_idx", "cls", "bboxes")
-_WIDEN_BELOW = (None, 8.0, 0.0)  # the rules for small boxes that releases have had, newest first
 
 _head = functools.lru_cache(64)(YOLOv8)
 
@@ -137,10 +136,10 @@ class DetectionLoss:
         expected, means = self._host_losses(preds, batch)
         self._names = tuple(means) if isinstance(means, dict) else None
         reported = torch.stack(list(means.values())) if isinstance(means, dict) else means
-        for rule in _WIDEN_BELOW:
+        for rule in (None, self._strides[0], 0):  # those for small boxes that releases have had, newest first
             self._widen_below = rule
             losses = self._losses(preds, batch)
-            if _close(losses, expected, 1e-4) and _close(losses / 2, reported, 1e-4):
+            if _close(losses, expected, 1e-4) and _close(losses / probes.IMAGES, reported, 1e-4):
                 break
         else:
             raise NotCovered(f"on a test batch it gives {expected.tolist()}, which no known rule does")

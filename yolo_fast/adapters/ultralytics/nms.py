@@ -13,8 +13,6 @@ from yolo_fast.adapters import rows
 from yolo_fast.adapters.hosts import log, missing_kernel
 from yolo_fast.adapters.ultralytics import probes
 
-HOST_MODULE = "ultralytics.utils.nms"
-
 Result = list[Tensor] | tuple[list[Tensor], list[Tensor]]
 
 _ROTATED = "rotated boxes are not covered"
@@ -70,6 +68,12 @@ _SHARED_POSITIONS = 5  # after `prediction`; beyond them, releases order their p
 _USUAL = {"conf_thres": 0.25, "iou_thres": 0.45, "classes": None, "max_det": 300}
 
 
+def host_module() -> str:
+    """Where the host keeps its NMS, which moved during 8.3."""
+    name = "ultralytics.utils.nms"
+    return name if importlib.util.find_spec(name) else "ultralytics.utils.ops"
+
+
 class CheckedNms:
     """Takes the host's calls of its NMS. Each kind of call is compared with the host's answer once."""
 
@@ -83,6 +87,8 @@ class CheckedNms:
         # Finished rows need no NMS. For exported models the host tells them only by their size.
         if kwargs.get("end2end") or shape[-1] == 6:
             return host(prediction, *args, **kwargs)
+        if "labels" in kwargs and not kwargs["labels"]:  # older validators pass boxes known beforehand
+            del kwargs["labels"]
         # Numbers are left out: a server may change its thresholds with every request.
         kinds = [value if type(value) is bool else type(value) for value in (*args, *kwargs.values())]
         key = (device, shape[1], *kwargs, *kinds)
@@ -135,7 +141,7 @@ def _filter(x: Tensor, conf_thres: float, classes: Any, max_det: int) -> tuple[l
 @functools.cache
 def _host_for_rotated() -> Callable[..., Result]:
     """From a private copy of the host's module, since the usual one may have been rebound to ours."""
-    spec = importlib.util.find_spec(HOST_MODULE)
+    spec = importlib.util.find_spec(host_module())
     assert spec is not None
     assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)

@@ -15,20 +15,23 @@ KNOWN_VERSION = "8.4.190"
 
 # (image, cx, cy, w, h) in finest strides. No point lies in three boxes, where the host's ties would matter.
 _BOXES = (
-    (0, 5.3, 5.1, 7.3, 6.1), (0, 7.2, 6.4, 5.9, 8.3), (0, 13.2, 13.1, 0.8, 0.9),
-    (1, 3.3, 3.2, 1.5, 1.3), (1, 10.4, 9.3, 9.7, 11.1), (1, 2.6, 12.3, 0.7, 3.1),
+    (0, 5.3, 5.1, 7.3, 6.1), (0, 7.2, 6.4, 5.9, 8.3), (1, 10.4, 9.3, 9.7, 11.1), (1, 2.6, 12.3, 0.7, 3.1),
+    # Many small ones, so that the rules for them give different losses even where a box takes one point.
+    *((2, x + 0.03, y + 0.02, 0.9, 0.9) for x in (4, 8, 12) for y in (4, 8, 12)),  # these hold no point
+    *((2, x + 0.7, y + 0.7, 1.3, 1.3) for x in (1, 5, 9, 13) for y in (1, 5, 9, 13)),
 )  # fmt: skip
+IMAGES = 3
 
 
 def loss_batch(strides: Sequence[int], reg_max: int, classes: int, device: Any) -> tuple[Any, Any]:
-    """``preds`` and ``batch`` with boxes that overlap, boxes under one stride, and a box under two."""
+    """``preds`` and ``batch`` with boxes that overlap, boxes under one stride, and boxes under two."""
     generator = torch.Generator().manual_seed(0)
     side = max(16 * min(strides), max(strides))
-    feats = [torch.empty(2, 0, side // stride, side // stride, device=device) for stride in strides]
+    feats = [torch.empty(IMAGES, 0, side // stride, side // stride, device=device) for stride in strides]
     points = sum((side // stride) ** 2 for stride in strides)
-    boxes = torch.rand(2, 4, reg_max, points, generator=generator) * 2  # sides about one cell away
+    boxes = torch.rand(IMAGES, 4, reg_max, points, generator=generator) * 2  # sides about one cell away
     boxes = (boxes - 0.7 * torch.arange(reg_max)[:, None]).flatten(1, 2)
-    scores = torch.randn(2, classes, points, generator=generator) - 4
+    scores = torch.randn(IMAGES, classes, points, generator=generator) - 4
     rows = torch.tensor(_BOXES, device=device)
     batch = {
         "batch_idx": rows[:, 0],
