@@ -267,7 +267,7 @@ def _suppress_image(
                 alive &= spared(load_boxes(found.boxes + 4 * at, 1, group, known), own, threshold)
                 earlier += STEP
 
-            stands = settle(threats(own, threshold), alive)
+            stands = settle(threats(own, alive, threshold), alive)
             place = place_among(stands)
             stands &= kept + place < limit
             score_ptr = (

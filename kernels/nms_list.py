@@ -83,7 +83,7 @@ def _suppress_tiles(
     alive = ticket * TILE + lane < count
     index = number_of(tl.load(keys_ptr + ticket * TILE + lane, alive, other=0)).to(tl.int64)
     own = _load(boxes, groups_ptr, group_stride, index, alive)
-    words = threats(own, threshold)
+    words = threats(own, alive, threshold)
 
     progress = ticket * 0
     while (progress >> 32) < ticket:

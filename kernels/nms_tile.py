@@ -93,10 +93,12 @@ def spared(kept: Boxes, boxes: Boxes, threshold: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def threats(boxes: Boxes, threshold: tl.tensor) -> tl.tensor:
+def threats(boxes: Boxes, alive: tl.tensor, threshold: tl.tensor) -> tl.tensor:
     """Bit i of ``[w, j]``: candidate ``w * STEP + i`` comes before candidate j, and would suppress it."""
     words = tl.zeros([TILE // STEP, TILE], tl.int32)
-    for number in range(TILE // STEP):
+    last = tl.max(tl.where(alive, tl.arange(0, TILE), 0))
+    number = last * 0
+    while number * STEP < last:
         rows = number * STEP + tl.arange(0, STEP)
         earlier = Boxes(
             tl.gather(boxes.x1, rows, 0),
@@ -108,6 +110,7 @@ def threats(boxes: Boxes, threshold: tl.tensor) -> tl.tensor:
         edges = _suppresses(earlier, boxes, threshold) & (rows[:, None] < tl.arange(0, TILE)[None, :])
         word = tl.sum(edges.to(tl.int32) << tl.arange(0, STEP)[:, None], 0)
         words = tl.where(tl.arange(0, TILE // STEP)[:, None] == number, word[None, :], words)
+        number += 1
     return words
 
 

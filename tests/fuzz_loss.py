@@ -77,6 +77,8 @@ def _misfit(value, rng):
         return rng.choice([value[1:], value * 2, value[::-1], []])
     if isinstance(value, int):
         return rng.choice([-1, 0, value - 1, value + 1, value + 40, 2**62])
+    if isinstance(value, float):
+        return rng.choice([*EXTREMES, 1e300])
     if isinstance(value, str):
         place = rng.choice([place for place, letter in enumerate(value) if letter.isdigit()])
         changed = value[:place] + rng.choice(["0", "1", "7", "-1", "1e9", "]"]) + value[place + 1 :]
@@ -98,7 +100,7 @@ def _maybe_refused():
     return contextlib.suppress(TypeError, ValueError, RuntimeError, AttributeError)
 
 
-def _call_wrongly(op, arguments, rng):
+def call_wrongly(op, arguments, rng):
     for name in rng.sample([name for name in arguments if name != "backend"], 3):
         wrong = _misfit(arguments[name], rng)
         with _maybe_refused():
@@ -109,7 +111,7 @@ def _fuzz_encoding(head, size, rows, batch, backend, rng):
     """Gives an encoding, or something of its shapes."""
     encoded = ops.encode_targets(rows, head, batch_size=batch, image_size=size, backend=backend)
     arguments = {"targets": rows, "head": head.spec, "batch_size": batch, "image_size": list(size)}
-    _call_wrongly(OPS.encode_targets, arguments | {"backend": backend}, rng)
+    call_wrongly(OPS.encode_targets, arguments | {"backend": backend}, rng)
     encoded = geometry.as_tensors(encoded)
     assert not any(level.isnan().any() for level in encoded)
     encoded = [sprinkled(level, EXTREMES, rng) if rng.random() < 0.5 else level for level in encoded]
@@ -127,8 +129,8 @@ def _fuzz_ops(head, size, pred, targets, backend, rng):
     backward["saved"] = sprinkled(saved, INTEGERS, rng)
     grads = OPS.yolo_loss_backward(**backward)
     assert [tuple(grad.shape) for grad in grads] == shapes(head, len(pred[0]), size)
-    _call_wrongly(OPS.yolo_loss, forward, rng)
-    _call_wrongly(OPS.yolo_loss_backward, backward, rng)
+    call_wrongly(OPS.yolo_loss, forward, rng)
+    call_wrongly(OPS.yolo_loss_backward, backward, rng)
 
     # Only forward refuses bad rows, and only on the CPU, so backward shows what a GPU would make of them.
     rows = sprinkled(random_rows(head, rng.choice([1, 13]), len(pred[0])), [*EXTREMES, *INTEGERS], rng)

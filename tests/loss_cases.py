@@ -123,6 +123,15 @@ def random_rows(head, count=12, batch=2, seed=0):
 
 
 @contextlib.contextmanager
+def no_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@contextlib.contextmanager
 def poisoned_memory(backend):
     """In this mode ``torch.empty`` gives NaN, or the highest integer, so an element left unwritten shows."""
     torch.set_deterministic_debug_mode("default" if backend == "reference" else "error")

@@ -4,9 +4,11 @@ import math
 
 import pytest
 import torch
+from loss_cases import quiet_interpreter
 
 from yolo_fast import YOLOX, Detections, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, geometry, ops, reference
 
+pytestmark = quiet_interpreter
 KERNELS = pytest.mark.backends("cpu", "cuda", "triton")
 
 # Classes 0 and 1 are roots, and so is 7. The children of 0 come in two groups.

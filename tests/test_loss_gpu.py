@@ -1,7 +1,5 @@
 """What only a real GPU can show of the loss and the encoding."""
 
-import contextlib
-
 import fuzz_loss
 import pytest
 import torch
@@ -13,6 +11,7 @@ from loss_cases import (
     assert_equal,
     check,
     exact,
+    no_waiting,
     over_heads,
     random_pred,
     random_rows,
@@ -22,15 +21,6 @@ from loss_cases import (
 from yolo_fast import YOLOX, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, ops
 
 pytestmark = [pytest.mark.gpu, pytest.mark.backends("cuda", "triton")]
-
-
-@contextlib.contextmanager
-def no_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def step(pred, targets, head, backend, seen=None):

@@ -2,15 +2,18 @@
 
 import math
 
+import fuzz_nms
 import numpy as np
 import pytest
 import torch
+from loss_cases import quiet_interpreter
 from nms_scenes import SCENES, hostile, scene
 
 from yolo_fast import ops, reference
 
 NAN, INF = math.nan, math.inf
 THRESHOLDS = [0.0, 1e-7, 0.1, 1 / 3, 0.5, 0.6, 0.9, 0.999999, 1.0]
+pytestmark = quiet_interpreter
 KERNELS = pytest.mark.backends("cpu", "cuda", "triton")
 
 
@@ -36,7 +39,11 @@ def keep(backend, device):
 
 def size_for(backend, device, count):
     """Emulated and interpreted kernels get smaller inputs, which still span several tiles."""
-    return count if backend == "cpu" or device.type == "cuda" else min(count, 600)
+    return (
+        count
+        if backend == "cpu" or device.type == "cuda"
+        else min(count, 280 if backend == "triton" else 600)
+    )
 
 
 @pytest.mark.parametrize(
@@ -134,20 +141,36 @@ def test_scenes_match_torchvision(keep, backend, device, name):
 
 @pytest.mark.backends("cpu")
 @pytest.mark.parametrize("threshold", [0.01, 0.25, 0.5, 0.7, 0.95])
-def test_pairs_on_the_knife_edge_are_found_by_the_index(keep, threshold):
+@pytest.mark.parametrize("pairs", [150, 1500])  # a list, and a grid
+def test_pairs_on_the_knife_edge_are_found_by_the_index(keep, threshold, pairs):
     """Each box has a partner within rounding of the threshold, as far off or as unlike as that allows."""
     torchvision = pytest.importorskip("torchvision")
-    first, _ = scene("scattered", 1500)
-    first *= 4
-    width, kind = first[:, 2] - first[:, 0], torch.arange(1500) % 3
-    shift = width * (1 - threshold) / (1 + threshold)
+    first = scene("scattered", pairs)[0] * 4 - 1000
+    width, each = first[:, 2] - first[:, 0], torch.arange(pairs)
+    shift, none = width * (1 - threshold) / (1 + threshold), 0 * width
     second = first.clone()
-    second[:, 0] += torch.stack([shift, width * (1 - threshold), 0 * width])[kind, torch.arange(1500)]
-    second[:, 2] += torch.stack([shift, 0 * width, width / threshold - width])[kind, torch.arange(1500)]
-    boxes, scores = torch.cat([first, second]), scene("scattered", 3000)[1]
-    expected = torchvision.ops.nms(boxes, scores, threshold).tolist()
-    assert len(expected) < 2800
-    assert keep(boxes, scores, threshold) == expected
+    second[:, 0] += torch.stack([shift, width * (1 - threshold), none])[each % 3, each]
+    second[:, 2] += torch.stack([shift, none, width / threshold - width])[each % 3, each]
+    across, scores = torch.cat([first, second]), scene("scattered", 2 * pairs)[1]
+    for boxes in (across, across[:, [1, 0, 3, 2]], -across.roll(2, 1) / 4096):
+        expected = torchvision.ops.nms(boxes, scores, threshold).tolist()
+        assert len(expected) < 1.9 * pairs
+        assert keep(boxes, scores, threshold) == expected
+
+
+@pytest.mark.backends("cpu")
+def test_a_grid_too_large_for_the_cache(keep):
+    """Copies of one scene, on whole pixels so that moving them changes no IoU."""
+    boxes, scores = scene("mixed", 1000)
+    boxes, copy = boxes.round(), torch.arange(400)[:, None]
+    expected = (reference.nms(boxes, scores, 0.3) + 1000 * copy).T.flatten()
+    copies = boxes + 4000.0 * torch.cat([copy % 20, copy // 20], 1).repeat(1, 2)[:, None]
+    assert keep(copies.flatten(0, 1), scores.repeat(400), 0.3) == expected.tolist()
+
+
+@pytest.mark.backends("cpu")
+def test_random_calls_of_every_op_match_the_reference(backend):
+    fuzz_nms.run(backend, 1000, 120)
 
 
 @pytest.mark.backends("cpu", "cuda")

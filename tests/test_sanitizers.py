@@ -16,7 +16,7 @@ from yolo_fast import YOLOv1, backends, geometry
 from yolo_fast.backends import native
 from yolo_fast.ops.plan import Plan
 
-FUZZERS = ["fuzz_loss"]
+FUZZERS = ["fuzz_loss", "fuzz_nms"]
 SURVIVED = "The fuzzers found nothing. An overflow on purpose follows, to show that one is reported."
 
 
