@@ -3,13 +3,14 @@
 import csv
 import errno
 import os
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
-from label_files import put_image
+from label_files import put_image, scenes, write
 from runs import HEADS, fail_at, figures, same_weights, tiny, train, trainer
 
 from yolo_fast import models, training
@@ -95,9 +96,9 @@ def test_resuming_after_ctrl_c_gives_the_same_result(shapes, tmp_path, monkeypat
     assert_same_run(train(None, out=tmp_path, resume=True), whole_run)
 
 
-@pytest.mark.parametrize("write", [2, 4, 5, 6, 7])
-def test_resuming_after_a_full_disk_gives_the_same_result(shapes, tmp_path, monkeypatch, whole_run, write):
-    fail_at(monkeypatch, os, "fsync", write, OSError(errno.ENOSPC, "No space left on device"))
+@pytest.mark.parametrize("failing", [2, 4, 5, 6, 7])
+def test_resuming_after_a_full_disk_gives_the_same_result(shapes, tmp_path, monkeypatch, whole_run, failing):
+    fail_at(monkeypatch, os, "fsync", failing, OSError(errno.ENOSPC, "No space left on device"))
     with pytest.raises(OSError, match=f"No space left on device: '{tmp_path}"):
         train(shapes, tiny("v2", dropout=True), tmp_path, **RECIPE)
     assert not list(tmp_path.glob(".*"))
@@ -260,6 +261,21 @@ def test_pretraining_learns_ends_at_twice_the_size_for_v2_and_starts_a_detector(
     put_image(tmp_path / "images/red/bad.png").write_text("?")
     with pytest.raises(ValueError, match=r"bad\.png"):
         training.pretrain(tmp_path / "images", "mine", tmp_path / "other")
+
+
+def test_a_checkpoint_of_format_version_1_opens_and_resumes(tmp_path):
+    """The file stays as it is: a change of format must go on reading it."""
+    assert torch.load(STORED, weights_only=True)["format_version"] == 1
+    detector = training.load_detector(STORED, device="cpu")
+    assert (detector.names, detector.head) == (["cat", "dog", "猫 ü"], HEADS["v3"])
+    (level,) = detector.network(torch.linspace(0, 1, 3 * 48 * 48).view(1, 3, 48, 48))
+    assert level[0, :4, 2, 3].tolist() == pytest.approx([-0.013539, -0.000067, 0.007161, -0.000847], abs=1e-6)
+    shutil.copy(STORED, tmp_path / "last.pt")
+    history = train(
+        write(tmp_path / "data", "voc tree", {"train": scenes()}), out=tmp_path, resume=True
+    ).history
+    assert [row["epoch"] for row in history] == [1, 2]
+    assert history[0]["loss"] == pytest.approx(41.51321)
 
 
 def test_files_that_are_no_checkpoint_are_named(tmp_path, whole_run):

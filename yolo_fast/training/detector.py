@@ -57,6 +57,8 @@ class Detector:
     @torch.no_grad()
     def on_batch(self, images: Tensor, letterboxes: Sequence[Letterbox], **nms_options: Any) -> list[Found]:
         """As a call, for uint8 ``[N, 3, H, W]`` that these letterboxes made."""
+        if self.network.training:
+            self.network.eval()
         pred = self.network(as_input(images, self.device))
         found = ops.detect(pred, self.head, image_size=images.shape[2:], backend=self.backend, **nms_options)
         boxes, scores, labels, _, counts = (tensor.cpu().numpy() for tensor in found)
