@@ -12,10 +12,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.backends("cuda", "triton")]
 
 SIZE = (160, 224)
 HEADS = {"v8": YOLOv8(num_classes=5), "tree": YOLOv2(num_classes=5, tree=(-1, -1, 0, 0, 2))}
-# On Triton, PyTorch decodes, and it copies a head's constants from the host.
-OVER_FIXED_SHAPES = pytest.mark.parametrize(
-    "name", ["multiclass_nms", *(pytest.param(name, marks=pytest.mark.native_only) for name in HEADS)]
-)
+OVER_FIXED_SHAPES = pytest.mark.parametrize("name", ["multiclass_nms", *HEADS])
 
 
 def inputs(name, device, seed=0):

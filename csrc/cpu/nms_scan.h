@@ -21,11 +21,14 @@ class Scan {
       const bool direct = source_.gate_is_classes() && (multi_label_ || one);
       if (gate_.channels == 0) {
         for (int32_t box = 0; box < gate_.count; ++box) rate(box);
+      } else if (one && gate_.box_stride == 1 && !direct) {
+        rate_run();
       } else if (gate_.box_stride == gate_.channels && (one || gate_.channel_stride == 1)) {
         direct ? offer_run(gate_.offset, gate_.count * gate_.channels, id(0), 1) : rate_rows();
       } else if (gate_.box_stride == 1 && direct) {
         for (int32_t k = 0; k < gate_.channels; ++k) {
-          offer_run(gate_.offset + k * gate_.channel_stride, gate_.count, id(0) + k, gate_.channels);
+          if (list_.allows(k))
+            offer_run(gate_.offset + k * gate_.channel_stride, gate_.count, id(0) + k, gate_.channels);
         }
       } else if (gate_.box_stride == 1) {
         rate_columns();
@@ -59,6 +62,49 @@ class Scan {
     if (waiting_ >= 0) source_.rate(image_, waiting_, multi_label_, list_);
   }
 
+  // Rates box start + i for each bit i: one by one, or kLanes together where that takes fewer steps.
+  YF_INLINE void rate_open(int32_t start, uint64_t open) {
+    while (open) {
+      const int first = __builtin_ctzll(open) & -kLanes;
+      uint32_t lanes = open >> first & kAllLanes;
+      open ^= uint64_t{lanes} << first;
+      const int enough = gate_.box_stride == 1 ? 2 - source_.gate_is_classes() : source_.classes();
+      if (count_bits(lanes) >= enough && source_.classes_stand_alone()) {
+        rate_together(start + first);
+      } else {
+        for (; lanes; lanes &= lanes - 1) rate(start + first + lowest_bit(lanes));
+      }
+    }
+  }
+
+  // A box a lane. No score is above its class's own, so a class output must pass the gate's bar too.
+  __attribute__((noinline)) void rate_together(int32_t start) {
+    const Gate outputs = source_.class_outputs(image_, first_ + start);
+    const Mask inside = first_lanes(gate_.count - start);
+    const Ints ids = id(start) + select(inside, lane_index(), 0) * outputs.channels;
+    Floats objectness = splat(1.0f), best = splat(list_.bar(id(start)));
+    if (!source_.gate_is_classes()) {
+      const int64_t offset = gate_.offset + start * gate_.box_stride;
+      objectness = source_.score_of_gate(load(gate_.data, offset, gate_.box_stride, inside));
+    }
+    const float bar = gate_bar(id(start));
+    Ints labels = splat(-1);
+    for (int32_t k = 0; k < outputs.channels; ++k) {
+      const int64_t offset = outputs.offset + k * outputs.channel_stride;
+      prefetch(outputs.data, offset + 16 * outputs.channel_stride, 1, kLanes);
+      const Floats raw = load(outputs.data, offset, outputs.box_stride, inside);
+      if (!any(inside & (raw > bar))) continue;
+      const Floats scores = objectness * source_.score_of_gate(raw);
+      if (multi_label_) {
+        list_.offer(scores, inside & (scores > best), ids + k);
+      } else {
+        labels = select(scores > best, k, labels);
+        best = max(best, scores);
+      }
+    }
+    list_.offer(best, inside & (labels >= 0), ids + labels);
+  }
+
   // Each value of the run is a candidate of its own.
   __attribute__((noinline)) void offer_run(int64_t offset, int32_t length, int32_t first_id, int32_t step) {
     const Data data = gate_.data;
@@ -73,6 +119,16 @@ class Scan {
         store(scores + i, splat(-1), source_.score_of_gate(load(scores + i, first_lanes(count - i))));
       }
       list_.offer_keys(count, [&](int i) { return make_key(scores[i], start_id + places[i] * step); });
+    }
+  }
+
+  // Each value of a run is a box's objectness.
+  void rate_run() {
+    for (int64_t start = 0; start < gate_.count; start += Sieve::kStretch) {
+      Sieve::Marks marks[Sieve::kStretch / kBlock];
+      const Sieve sieve(gate_.data.type, gate_bar(id(start)));
+      const int count = sieve.mark(gate_.data, gate_.offset + start, gate_.count - start, marks);
+      for (int i = 0; i < count; ++i) rate_open(start + marks[i].first, marks[i].bits);
     }
   }
 
@@ -105,31 +161,9 @@ class Scan {
       Sieve(gate_.data.type, gate_bar(id(start)))
           .flag_columns(gate_.data, gate_.offset + start, gate_.channel_stride, gate_.channels, blocks,
                         flags);
-      for (int k = 0; k < blocks; ++k, start += kBlock) {
-        for (int i = 0; i < kBlock && flags[k]; i += kLanes) rate_lanes(start + i, flags[k] >> i & kAllLanes);
-      }
+      for (int k = 0; k < blocks; ++k, start += kBlock) rate_open(start, flags[k]);
     }
     rate_strided(start);
-  }
-
-  // Rates the open ones of kLanes neighbouring columns. Reading a class of one brings in that of the rest.
-  YF_INLINE void rate_lanes(int32_t start, uint32_t open) {
-    if (!source_.gate_is_classes() || !open) {
-      for (; open; open &= open - 1) rate(start + lowest_bit(open));
-      return;
-    }
-    const Gate gate = gate_;
-    const float bar = gate_bar(id(start));
-    Floats best = splat(list_.bar(id(start)));
-    Ints labels = splat(-1);
-    for (int32_t k = 0; k < gate.channels; ++k) {
-      const Floats raw = load(gate.data, gate.offset + start + k * gate.channel_stride, 1, splat(-1));
-      if (!any(raw > bar)) continue;
-      const Floats scores = source_.score_of_gate(raw);
-      labels = select(scores > best, k, labels);
-      best = max(best, scores);
-    }
-    list_.offer(best, labels >= 0, lane_index() * gate.channels + labels + id(start));
   }
 
   // Each box's gate is contiguous, with something else between one and the next.
@@ -157,7 +191,7 @@ class Scan {
         if (k == 0) prefetch(gate.data, offset + 4 * kLanes * gate.box_stride, gate.box_stride, kLanes);
         open |= load(gate.data, offset, gate.box_stride, inside) > bar;
       }
-      for (int lane : SetLanes(open & inside)) rate(start + lane);
+      rate_open(start, lane_bits(open & inside));
     }
   }
 

@@ -25,6 +25,7 @@ class Shortlist {
   int64_t size() const { return size_; }
   Key cut() const { return cut_; }
 
+  YF_INLINE bool allows(int32_t id) const { return is_allowed(options_, id, classes_); }
   YF_INLINE float bar(int32_t id) const { return id < id_of(cut_) ? bar_before_cut_ : bar_; }
 
   YF_INLINE void offer(Floats scores, Mask passing, Ints ids) {
@@ -55,8 +56,7 @@ class Shortlist {
     Key* first = keys() + size_;
     last = filter_keys(first, last, first, between(from_, min(cut_, failing_)));
     if (options_.allowed) {
-      last = filter_keys(first, last, first,
-                         [&](Key key) { return is_allowed(options_, id_of(key), classes_); });
+      last = filter_keys(first, last, first, [&](Key key) { return allows(id_of(key)); });
     }
     size_ = last - keys();
     while (size_ > capacity_) cut_at(estimate_key(keys(), size_, capacity_ / 2));

@@ -41,6 +41,15 @@ class HeadSource {
     return {at.data, at.offset, at.step, at.channel, 1, rows * level.columns - place.column};
   }
 
+  YF_INLINE bool classes_stand_alone() const {
+    return gated_ && !tree_ && !head_.softmax && !is_objectness_alone();
+  }
+
+  YF_INLINE Gate class_outputs(int64_t image, int32_t box) const {
+    const Cursor at = views_.at(head_, Part::kClasses, place_of(image, box));
+    return {at.data, at.offset, at.step, at.channel, classes(), 1};
+  }
+
   template <class Sink>
   YF_INLINE void rate(int64_t image, int32_t box, bool multi_label, Sink& sink) const {
     const Place place = place_of(image, box);
@@ -51,7 +60,7 @@ class HeadSource {
 
     const float objectness = gate_is_classes() ? 1.0f : sigmoid(raw_objectness(place));
     if (!(objectness > sink.bar(id))) return;
-    if (head_.kind == Kind::kV5 && classes() == 1) return offer_one(sink, objectness, id);
+    if (is_objectness_alone()) return offer_one(sink, objectness, id);
     if (tree_) {
       const Tree tree(tree_, row);
       if (multi_label) return tree.offer_all(objectness, id, sink);
@@ -99,6 +108,8 @@ class HeadSource {
     }
     YF_INLINE OneCell moved(int64_t cells, int64_t channels) const { return {at.moved(cells, channels)}; }
   };
+
+  YF_INLINE bool is_objectness_alone() const { return head_.kind == Kind::kV5 && classes() == 1; }
 
   YF_INLINE static float mine(Floats x) { return from_bits(own(to_bits(x), 0)); }
 

@@ -97,6 +97,10 @@ class ScoreSource {
             boxes() - box};
   }
 
+  // Whether a score is score_of_gate() of one class output, times that of the gate if that is something else.
+  YF_INLINE bool classes_stand_alone() const { return true; }
+  YF_INLINE Gate class_outputs(int64_t image, int32_t box) const { return gate(image, box); }
+
   template <class Sink>
   YF_INLINE void rate(int64_t image, int32_t box, bool multi_label, Sink& sink) const {
     const ClassRow row{scores_.data, gate(image, box).offset, scores_.stride[2], classes()};

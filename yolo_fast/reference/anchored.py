@@ -12,7 +12,16 @@ from torch import Tensor
 from yolo_fast.geometry import Geometry
 from yolo_fast.heads import YOLOv2, YOLOv3
 from yolo_fast.reference import tree
-from yolo_fast.reference.boxes import Boxes, cell_grid, centred, iou, nearest_cell, pair, size_factor
+from yolo_fast.reference.boxes import (
+    Boxes,
+    anchor_sizes,
+    cell_grid,
+    centred,
+    iou,
+    nearest_cell,
+    pair,
+    size_factor,
+)
 from yolo_fast.reference.objects import Objects, is_last_claim, last_claim, needed, spread
 
 _BLOCK = 2**18  # IoUs taken at a time, which keeps them in cache
@@ -58,7 +67,7 @@ class Layer(NamedTuple):
 
     def anchor_sizes(self, like: Tensor) -> Tensor:
         """``[2, A]``, in pixels."""
-        return like.new_tensor([self.head.anchors[i] for i in self.head.masks[self.level]]).T
+        return anchor_sizes(self.head.anchors, self.head.masks[self.level], like)
 
     def pixels(self, like: Tensor) -> Tensor:
         return pair(self.geometry.image_size[1], self.geometry.image_size[0], like)

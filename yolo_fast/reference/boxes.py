@@ -1,10 +1,13 @@
 """Box arithmetic. Coordinates come first, as in ``[4, ...]``, so that each one is a contiguous plane."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from yolo_fast.reference.constants import constant
 
 EPSILON = 1e-7
 MAX_SIZE_LOGIT = 30.0
@@ -26,9 +29,14 @@ def cornered(low: Tensor, high: Tensor) -> Boxes:
     return Boxes(low, high, high - low)
 
 
+def anchor_sizes(anchors: Sequence[Sequence[float]], mask: Sequence[int], like: Tensor) -> Tensor:
+    """``[2, len(mask)]``: the widths and heights of one level's anchors."""
+    return constant([side for i in mask for side in anchors[i]], like.dtype, like.device).view(-1, 2).T
+
+
 def pair(x: float, y: float, like: Tensor) -> Tensor:
     """``(x, y)``, shaped to broadcast against ``like [2, ...]``."""
-    return like.new_tensor([x, y]).view(2, *[1] * (like.dim() - 1))
+    return constant((x, y), like.dtype, like.device).view(2, *[1] * (like.dim() - 1))
 
 
 def cell_grid(rows: int, columns: int, like: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from yolo_fast.detections import Detections, Options, as_classes
 from yolo_fast.geometry import Prediction, Shape
 from yolo_fast.heads import Head, YOLOv1, YOLOv2
+from yolo_fast.reference.constants import constant
 from yolo_fast.reference.decode import decode_parts
 from yolo_fast.reference.nms import first_max, select
 from yolo_fast.reference.tree import groups, paths
@@ -62,9 +63,8 @@ def _descend(probabilities: Tensor, tree: Sequence[int], threshold: float) -> Te
     group = groups(tree, device)
     # Of several groups under one parent, darknet knows the last. A leaf gets -1.
     last_child = {parent: node for node, parent in enumerate(tree)}
-    below = torch.cat([group, group.new_full((1,), -1)])[
-        [last_child.get(node, -1) for node in range(len(tree))]
-    ]
+    children = constant([last_child.get(node, -1) for node in range(len(tree))], torch.int64, device)
+    below = torch.cat([group, group.new_full((1,), -1)])[children]
 
     label = group.new_zeros(probabilities.shape[:-1])
     current = torch.zeros_like(label)

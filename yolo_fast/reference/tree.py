@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from yolo_fast.reference.constants import constant
+
 
 def groups(tree: Sequence[int], device: torch.device) -> Tensor:
     """``[C]``: each class's group."""
-    parent = torch.tensor(tree, device=device)
+    parent = constant(tree, torch.int64, device)
     return (parent.diff(prepend=parent[:1]) != 0).cumsum(0)
 
 
@@ -17,7 +19,7 @@ def paths(tree: Sequence[int], device: torch.device) -> Tensor:
     depths: list[int] = []
     for parent in tree:
         depths.append(1 if parent < 0 else depths[parent] + 1)
-    above = torch.tensor([*tree, -1], device=device)
+    above = constant([*tree, -1], torch.int64, device)
     steps = [torch.arange(len(tree), device=device)]
     for _ in range(max(depths) - 1):
         steps.append(above[steps[-1]])

@@ -6,7 +6,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from yolo_fast.geometry import Geometry
 from yolo_fast.heads import YOLOv5
-from yolo_fast.reference.boxes import Boxes, cell_grid, centred, ciou, nearest_cell, pair
+from yolo_fast.reference.boxes import Boxes, anchor_sizes, cell_grid, centred, ciou, nearest_cell, pair
 from yolo_fast.reference.objects import Objects, is_last_claim, needed, one_hot, spread
 
 # From a centre to its own cell, then to the left, upper, right and lower neighbours.
@@ -60,7 +60,7 @@ def decode(pred: list[Tensor], head: YOLOv5, geometry: Geometry) -> tuple[Boxes,
 
 
 def _anchor_sizes(head: YOLOv5, level: int, like: Tensor) -> Tensor:
-    return like.new_tensor([head.anchors[i] for i in head.masks[level]]).T
+    return anchor_sizes(head.anchors, head.masks[level], like)
 
 
 def _box(logits: Tensor, anchor_size: Tensor) -> tuple[Tensor, Tensor]:
