@@ -49,28 +49,34 @@ def real_output(data_dir, name):
 
 
 def assert_nearly_same(found, expected):
-    """Peers round, shift coordinates and break ties in their own ways, which changes a few decisions."""
+    """Peers round and shift coordinates in their own ways, which changes a few decisions."""
     assert len(set(found) ^ set(expected)) <= 0.02 * len(expected)
 
 
 def measure_lists(measure, case, contender, lists, threshold, exact=(TRITON, "eager")):
     """Time the contender on all of the (boxes, scores, groups), one after the other."""
 
-    def ours(boxes, scores, groups, backend):
+    def prepare(name, boxes, scores, groups):
+        if name in LIST_PEERS:
+            return LIST_PEERS[name](boxes, scores, groups, threshold)
         if groups is None:
-            return Prepared(partial(ops.nms, boxes, scores, threshold, backend=backend))
-        return Prepared(partial(ops.batched_nms, boxes, scores, groups, threshold, backend=backend))
+            return Prepared(partial(ops.nms, boxes, scores, threshold, backend=backend_of(name)))
+        return Prepared(partial(ops.batched_nms, boxes, scores, groups, threshold, backend=backend_of(name)))
 
-    if contender in LIST_PEERS:
-        peers = [LIST_PEERS[contender](*inputs, threshold) for inputs in lists]
-    else:
-        peers = [ours(*inputs, backend_of(contender)) for inputs in lists]
-    found = [(i, box) for i, peer in enumerate(peers) for box in peer.read(peer.call())]
-    expected = [(i, box) for i, inputs in enumerate(lists) for box in ours(*inputs, None).call().tolist()]
+    def answer(name):
+        kept = []
+        for i, (boxes, scores, groups) in enumerate(lists):
+            if contender not in exact:  # the same order without ties, which some peers sort unstably
+                scores = 1 - scores.argsort(descending=True, stable=True).argsort() / len(scores)
+            peer = prepare(name, boxes, scores, groups)
+            kept += [(i, box) for box in peer.read(peer.call())]
+        return kept
+
     if contender in exact:
-        assert found == expected
-    assert_nearly_same(found, expected)
-    calls = [peer.call for peer in peers]
+        assert answer(contender) == answer(OURS)
+    elif contender != OURS:
+        assert_nearly_same(answer(contender), answer(OURS))
+    calls = [prepare(contender, *inputs).call for inputs in lists]
     measure(case, contender, calls[0] if len(calls) == 1 else lambda: [call() for call in calls])
 
 
