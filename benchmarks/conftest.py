@@ -12,6 +12,7 @@ import offline
 import pytest
 import torch
 from offline import tame_ultralytics  # noqa: F401
+from pytest_benchmark.stats import Stats
 
 OURS = "yolo_fast"
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
@@ -87,6 +88,32 @@ def measure(benchmark, request):
         if benchmark.stats:
             request.config.stash[RESULTS][case][contender] = benchmark.stats.stats
             request.config.stash[PEAKS][case, contender] = benchmark.extra_info.get("peak_mib")
+
+    return run
+
+
+@pytest.fixture
+def measure_in_turns(measure, benchmark, request):
+    """``measure_in_turns(case, ours, peer, theirs, rounds)`` alternates two calls that are nearly alike, such
+    as whole steps, so that the machine's drift falls on both."""
+    clock = request.node.get_closest_marker("benchmark").kwargs["timer"]
+
+    def run(case, ours, peer, theirs, rounds):
+        stats = Stats()
+
+        def their_turn():
+            start = clock()
+            theirs()
+            stats.update(clock() - start)
+
+        theirs()
+        ours()
+        benchmark.group = case
+        benchmark.pedantic(ours, setup=their_turn, rounds=rounds)
+        if benchmark.stats:
+            benchmark.extra_info.update({"contender": OURS, f"median of {peer}": stats.median})
+            request.config.stash[RESULTS][case] = {OURS: benchmark.stats.stats, peer: stats}
+            request.config.stash[PEAKS].update({(case, OURS): None, (case, peer): None})
 
     return run
 

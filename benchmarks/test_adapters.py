@@ -1,6 +1,7 @@
 """Each adapter beside its host: the loss and NMS alone, and then whole steps, of which they are a part."""
 
 import copy
+from functools import partial
 
 import hosts
 import numpy as np
@@ -149,79 +150,79 @@ def test_yolov5_nms(measure, request, contender, device, name):
     measure(f"YOLOv5 NMS, {device}, {name}", contender, lambda: nms(x, conf, **options))
 
 
-@beside("torchvision")
 @pytest.mark.parametrize("size", [32, 320])
 @pytest.mark.parametrize("name", ["FasterRCNN", "RetinaNet", "FCOS", "SSD"])
-def test_torchvision_image(measure, contender, device, name, size):
+def test_torchvision_image(measure_in_turns, device, name, size):
     pytest.importorskip("torchvision")
     stock, images = hosts.torchvision_model(name, size).to(device), [torch.rand(3, size, size, device=device)]
     fast = torchvision.accelerate(copy.deepcopy(stock))
     assert_same_rows([fast(images)[0]["boxes"]], [stock(images)[0]["boxes"]])
-    model = fast if contender == OURS else stock
-    measure(
-        f"{name} on a one-layer backbone, {device}, one image of {size}", contender, lambda: model(images)
-    )
+    case = f"{name} on a one-layer backbone, {device}, one image of {size}"
+    measure_in_turns(case, lambda: fast(images), "torchvision", lambda: stock(images), 8000 // size)
 
 
-def yolov8n(contender, device, boxes):
-    """The network, with the criterion that a run would have, and a batch of 8 at 640 pixels."""
-    config = pytest.importorskip("ultralytics.cfg")
-    images = torch.rand(8, 3, 80, 80, generator=torch.Generator().manual_seed(0))
-    images = torch.nn.functional.interpolate(images, 640, mode="bilinear")
-    model = hosts.calibrated("yolov8n.yaml", images[:1]).model.to(device)
-    model.args = config.get_cfg()
-    model.criterion = ultralytics.DetectionLoss(model) if contender == OURS else model.init_criterion()
-    return model, hosts.ultralytics_batch(make_rows(8, boxes, 80, device)) | {"img": images.to(device)}
+def smooth_images(count, size):
+    noise = torch.rand(count, 3, size // 8, size // 8, generator=torch.Generator().manual_seed(0))
+    return torch.nn.functional.interpolate(noise, size, mode="bilinear")
 
 
-@beside("ultralytics")
+def yolov8n(device, boxes):
+    """The network, a batch of 8 at 640 pixels, our criterion and the host's."""
+    images = smooth_images(8, 640)
+    model = hosts.calibrated("yolov8n.yaml", images).model.to(device)
+    model.args = pytest.importorskip("ultralytics.cfg").get_cfg()
+    batch = hosts.ultralytics_batch(make_rows(8, boxes, 80, device)) | {"img": images.to(device)}
+    return model, batch, ultralytics.DetectionLoss(model), model.init_criterion()
+
+
 @pytest.mark.parametrize("boxes", [7, 300])
-def test_training_step(measure, contender, device, boxes):
-    model, batch = yolov8n(contender, device, boxes)
+def test_training_step(measure_in_turns, tame_ultralytics, device, boxes):
+    model, batch, ours, theirs = yolov8n(device, boxes)
     optimizer = torch.optim.SGD(model.train().parameters(), 1e-5, momentum=0.9)
 
-    def step():
+    def step(criterion):
         optimizer.zero_grad()
-        model.loss(batch)[0].sum().backward()
+        criterion(model(batch["img"]), batch)[0].sum().backward()
         optimizer.step()
 
-    measure(f"yolov8n training step, {device}, 8 x 640, {boxes} boxes", contender, step)
+    case = f"yolov8n training step, {device}, 8 x 640, {boxes} boxes"
+    measure_in_turns(case, lambda: step(ours), "ultralytics", lambda: step(theirs), 7)
 
 
-@beside("ultralytics")
 @pytest.mark.parametrize("boxes", [7, 300])
 @torch.no_grad()
-def test_validation_pass(measure, contender, device, boxes):
-    """The network, the loss and NMS, as after each epoch. About 4,000 scores an image pass."""
-    model, batch = yolov8n(contender, device, boxes)
-    nms = (
-        ultralytics if contender == OURS else pytest.importorskip("ultralytics.utils.nms")
-    ).non_max_suppression
-    threshold = model(batch["img"][:1])[0][0, 4:].flatten().topk(4000).values[-1].item()
+def test_validation_pass(measure_in_turns, tame_ultralytics, device, boxes):
+    """The network, the loss and NMS, as after each epoch. 2,000 scores an image pass."""
+    model, batch, ours, theirs = yolov8n(device, boxes)
+    host_nms = pytest.importorskip("ultralytics.utils.nms").non_max_suppression
+    threshold = model(batch["img"])[0][:, 4:].flatten().topk(8 * 2000).values[-1].item()
 
-    def validate():
+    def validate(criterion, nms):
         preds = model(batch["img"])
-        model.loss(batch, preds)
-        nms(preds, threshold, 0.7, multi_label=True)
+        criterion(preds, batch)
+        return nms(preds, threshold, 0.7, multi_label=True)
 
-    measure(f"yolov8n validation pass, {device}, 8 x 640, {boxes} boxes", contender, validate)
+    fast, stock = (
+        partial(validate, ours, ultralytics.non_max_suppression),
+        partial(validate, theirs, host_nms),
+    )
+    assert_same_rows(fast(), stock())
+    case = f"yolov8n validation pass, {device}, 8 x 640, {boxes} boxes"
+    measure_in_turns(case, fast, "ultralytics", stock, 7)
 
 
-@beside("ultralytics")
 @pytest.mark.parametrize("size", [64, 640])
-def test_predicted_image(measure, contender, device, size, tame_ultralytics):
-    """``model.predict`` from a tensor to its results. One box in twenty passes."""
-    noise = torch.rand(2, 3, size // 8, size // 8, generator=torch.Generator().manual_seed(0))
-    images = torch.nn.functional.interpolate(noise, size, mode="bilinear")
-    model = hosts.calibrated("yolov8n.yaml", images)
+def test_predicted_image(measure_in_turns, tame_ultralytics, device, size):
+    """``model.predict`` from a tensor to its results. One box in a hundred passes."""
+    images = smooth_images(2, size)
+    stock, fast = (hosts.calibrated("yolov8n.yaml", images) for _ in range(2))
+    ultralytics.accelerate(fast)
     with torch.no_grad():
-        threshold = model.model(images[:1])[0][0, 4:].amax(0).quantile(0.95).item()
+        threshold = stock.model(images[:1])[0][0, 4:].amax(0).quantile(0.99).item()
 
-    def predict():
+    def predict(model):
         return [x.boxes.data for x in model.predict(images[:1], conf=threshold, device=device, verbose=False)]
 
-    expected = predict()
-    if contender == OURS:
-        ultralytics.accelerate(model)
-        assert_same_rows(predict(), expected)
-    measure(f"yolov8n predict, {device}, one image of {size}", contender, predict)
+    assert_same_rows(predict(fast), predict(stock))
+    case = f"yolov8n predict, {device}, one image of {size}"
+    measure_in_turns(case, lambda: predict(fast), "ultralytics", lambda: predict(stock), 20_000 // size)
