@@ -11,7 +11,6 @@ namespace yf::nms {
 namespace {
 
 constexpr int64_t kLeastShortlist = 4096, kShortlistGrowth = 8;
-constexpr int kBoxesAhead = 2;
 constexpr int64_t kScoresWorthAThread = 1 << 17;
 
 template <class Source>
@@ -55,28 +54,29 @@ class Image {
 
  private:
   void suppress_sorted(const Key* keys, int64_t count, int64_t coming) {
+    for (int64_t i = 0; i < min(count, int64_t{Source::kBoxesAhead}); ++i) prefetch_box(keys[i]);
     for (int64_t first = 0; first < count && !is_full(); first += Block::kSize) {
-      block_.size = min(count - first, int64_t{Block::kSize});
-      suppress_block(keys + first, count - first - block_.size + coming);
+      suppress_block(keys + first, count - first, coming);
     }
   }
 
-  void suppress_block(const Key* keys, int64_t coming) {
-    const int size = block_.size;
-    const uint32_t classes = source_.classes();
+  YF_INLINE void prefetch_box(Key key) const { source_.prefetch_box(image_, id_of(key) / classes_); }
+
+  // The first block of `sorted` keys.
+  void suppress_block(const Key* keys, int64_t sorted, int64_t coming) {
+    const int size = block_.size = min(sorted, int64_t{Block::kSize});
     int32_t indices[Block::kSize], labels[Block::kSize];
     for (int i = 0; i < size; ++i) {
-      indices[i] = id_of(keys[i]) / classes;
-      labels[i] = id_of(keys[i]) % classes;
-    }
-    for (int i = -kBoxesAhead; i < size; ++i) {
-      if (i + kBoxesAhead < size) source_.prefetch_box(image_, indices[i + kBoxesAhead]);
-      if (i >= 0) block_.set(i, source_.box(image_, indices[i]), grouped_ ? labels[i] : 0);
+      if (i + Source::kBoxesAhead < sorted) prefetch_box(keys[i + Source::kBoxesAhead]);
+      indices[i] = id_of(keys[i]) / classes_;
+      labels[i] = id_of(keys[i]) % classes_;
+      block_.set(i, source_.box(image_, indices[i]), grouped_ ? labels[i] : 0);
     }
     fed_ += size;
     const Detections found = found_;
     int32_t count = count_;
-    for (uint64_t bits = kept_.feed(block_, coming); bits && count < found.limit; bits &= bits - 1) {
+    for (uint64_t bits = kept_.feed(block_, sorted - size + coming); bits && count < found.limit;
+         bits &= bits - 1) {
       const int i = __builtin_ctzll(bits);
       write_detection(found, image_, count++, block_.box(i), score_of(keys[i]), labels[i], indices[i]);
     }
@@ -86,6 +86,7 @@ class Image {
   const Source& source_;
   int64_t image_, fed_ = 0;
   const Detections& found_;
+  uint32_t classes_ = source_.classes();
   bool grouped_;
   int32_t count_ = 0;
   Block block_;

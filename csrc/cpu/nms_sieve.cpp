@@ -5,7 +5,7 @@ namespace {
 
 typedef int16_t Shorts __attribute__((vector_size(sizeof(Ints))));
 
-constexpr int kLine = 64, kPrefetchBytes = 2048;
+constexpr int kLine = 64, kPrefetchBytes = 4096;
 
 template <class V>
 YF_INLINE V read(const char* from) {

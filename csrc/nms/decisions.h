@@ -18,16 +18,12 @@ YF_INLINE F area(const Corners<F>& box) {
   return (box.x2 - box.x1) * (box.y2 - box.y1);
 }
 
-template <class F>
-YF_INLINE F intersection(const Corners<F>& a, const Corners<F>& b) {
-  return max(F{}, min(a.x2, b.x2) - max(a.x1, b.x1)) * max(F{}, min(a.y2, b.y2) - max(a.y1, b.y1));
-}
-
 // Rounded step by step as in torchvision's CPU kernel. A NaN coordinate makes an area NaN, and this false.
 template <class F>
 YF_INLINE auto suppresses(const Corners<F>& a, const Corners<F>& b, float threshold) {
-  const F shared = intersection(a, b);
-  return shared / (area(a) + area(b) - shared) > threshold;
+  const F width = min(a.x2, b.x2) - max(a.x1, b.x1), height = min(a.y2, b.y2) - max(a.y1, b.y1);
+  const F shared = width * height;
+  return (width > 0.0f) & (height > 0.0f) & (shared / (area(a) + area(b) - shared) > threshold);
 }
 
 // Any other box has an IoU of 0 or NaN with everything, and no IoU is above 1.

@@ -89,6 +89,8 @@ class HeadSource {
     return {mine(box.x.low), mine(box.y.low), mine(box.x.high), mine(box.y.high)};
   }
 
+  static constexpr int kBoxesAhead = 2;  // a box is up to 64 cache lines
+
   YF_INLINE void prefetch_classes(int64_t image, int32_t box) const {
     if (gate_is_classes() || !gated_) return;
     views_.at(head_, Part::kClasses, place_of(image, box)).prefetch(1, min(classes(), 128));

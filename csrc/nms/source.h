@@ -111,9 +111,12 @@ class ScoreSource {
     return read_box(boxes_.data, image * boxes_.stride[0] + index * boxes_.stride[1], boxes_.stride[2]);
   }
 
-  // Hints for a CPU. The gate has read the classes, and a box is one cache line.
+  // Hints for a CPU. The gate has read the classes already.
+  static constexpr int kBoxesAhead = 64;
   YF_INLINE void prefetch_classes(int64_t, int32_t) const {}
-  YF_INLINE void prefetch_box(int64_t, int32_t) const {}
+  YF_INLINE void prefetch_box(int64_t image, int32_t index) const {
+    prefetch(boxes_.data, image * boxes_.stride[0] + index * boxes_.stride[1], 1, 1);
+  }
 
  private:
   Tensor boxes_, scores_;
