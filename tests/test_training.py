@@ -225,6 +225,14 @@ def test_a_checkpoint_is_fine_tuned_for_other_classes(shapes, whole_run):
     torch.testing.assert_close(reordered.network.state_dict(), trained.state_dict(), rtol=0, atol=0)
 
 
+def test_a_named_network_takes_its_anchors_and_batch_norm_from_its_weights(shapes, tmp_path):
+    network = models.build("yolov2-tiny", 3, batch_norm=False, anchors=[(5, 6), (7, 8)])
+    checkpoint.save(tmp_path / "a.pt", checkpoint.Checkpoint("yolov2-tiny", network, shapes.names))
+    again = first_model(shapes, "yolov2-tiny", tmp_path / "a.pt").network
+    assert again.head == network.head
+    torch.testing.assert_close(again.state_dict(), network.state_dict(), rtol=0, atol=0)
+
+
 def test_darknet_weights_are_fine_tuned_for_other_classes(shapes, data_dir, tmp_path):
     cfg, weights = (data_dir / f"darknet/yolo-fastest-1.1.{suffix}" for suffix in ("cfg", "weights"))
     network = first_model(shapes, cfg, weights).network

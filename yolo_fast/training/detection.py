@@ -7,23 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yolo_fast import backends, models, ops
-from yolo_fast.anchors import fit_anchors
+from yolo_fast import backends, ops
 from yolo_fast.data import DataError, Dataset, load_dataset
-from yolo_fast.data.batches import Batch, Scenes, fitted_canvas
+from yolo_fast.data.batches import Batch, Scenes
 from yolo_fast.data.dataset import match_names, table
-from yolo_fast.heads import YOLOv2, YOLOv3, YOLOv5
 from yolo_fast.models import Network
-from yolo_fast.models.layers import Linear
-from yolo_fast.training import evaluation, metrics, pictures, run_folder, sources
+from yolo_fast.training import evaluation, metrics, pictures, run_folder
 from yolo_fast.training import machine as machines
-from yolo_fast.training.anchor_report import box_rows
 from yolo_fast.training.checkpoint import Checkpoint
-from yolo_fast.training.detector import Detector, check_size, load_detector
+from yolo_fast.training.detector import Detector, load_detector
 from yolo_fast.training.evaluation import Examiner
+from yolo_fast.training.first_model import first_model
 from yolo_fast.training.loop import Result, Task, Trainer
 from yolo_fast.training.machine import Machine
-from yolo_fast.training.options import DEFAULT_MODEL, DetectionOptions
+from yolo_fast.training.options import DetectionOptions
 from yolo_fast.training.run_folder import BEST, SAMPLES, Row
 
 _SCALES = (0.75, 1.5)  # YOLOv2 draws from 320 to 608 around its 416
@@ -136,71 +133,6 @@ class Detection(Task):
         return (
             row["val_map50"] + row["val_map75"],
         )  # on easy data mAP50 levels off while the boxes still improve
-
-
-def first_model(
-    dataset: Dataset,
-    model: str | Path | Network | None,
-    weights: str | Path | None,
-    options: DetectionOptions,
-    machine: Machine,
-) -> Checkpoint:
-    """The network that a new run starts with: sized for the data, with its classes and anchors."""
-    torch.manual_seed(options.seed)
-    model = DEFAULT_MODEL if model is None and weights is None else model
-    trained = None
-    if isinstance(model, Network):
-        trained = sources.load_weighted(None, weights) if weights else Checkpoint("custom", model, [])
-    elif weights is not None or not sources.is_untrained(model):
-        trained = sources.load_weighted(model, weights, partial=True)
-    is_detector = trained is not None and trained.network.head is not None
-    if trained is not None and not isinstance(model, Network) and not sources.is_untrained(model):
-        model = trained.network if is_detector else trained.model
-        name = trained.model
-    else:
-        assert model is not None
-        name = sources.label(model)
-    network = _sized(model, dataset, options)
-    fields: dict[str, Any] = {"num_classes": len(dataset.names)}
-    fits = options.anchors == "fit" or (options.anchors == "auto" and not is_detector)
-    if isinstance(network.head, YOLOv2 | YOLOv3 | YOLOv5):
-        sizes = box_rows(dataset.split("train"), network.image_size)[:, 4:] * torch.tensor(
-            network.image_size[::-1]
-        )
-        if fits and len(sizes) >= len(network.head.anchors):
-            fields["anchors"] = fit_anchors(sizes, len(network.head.anchors), options.seed)
-    network = network.with_head(**fields)
-    if trained is None:
-        return Checkpoint(name, network, dataset.names)
-    copied = network.copy_weights(trained.network)
-    if trained.names:  # a darknet file does not tell how many layers it filled
-        machine.say(f"{copied} layers start from the weights of {trained.model}.")
-    # The same classes in another order keep the outputs that were trained for them.
-    return Checkpoint(
-        name, network, trained.names if sorted(trained.names) == sorted(dataset.names) else dataset.names
-    )
-
-
-def _sized(model: str | Path | Network, dataset: Dataset, options: DetectionOptions) -> Network:
-    """The network with an input of the images' shape, if it can take one."""
-    samples = dataset.split("train")
-    if sources.is_name(model):
-        layers, _, usual = models.NETWORKS[str(model)]
-        side = options.size or max(usual)
-        if side % 32:
-            raise ValueError(f"size must be a multiple of 32 for {model}, got {side}")
-        is_dense = any(isinstance(layer, Linear) for layer in layers)
-        size = (side, side) if is_dense else fitted_canvas(samples, side, 32)
-        return models.build(str(model), len(dataset.names), image_size=size, batch_norm=options.batch_norm)
-    network = (model if isinstance(model, Network) else models.load_darknet(model)).with_head()
-    side = options.size or max(network.image_size)
-    if network.size_multiple is not None:
-        network.image_size = fitted_canvas(
-            samples, check_size(network, (side, side))[0], network.size_multiple
-        )
-    elif side != max(network.image_size):
-        check_size(network, (side, side))
-    return network
 
 
 def _input_sizes(network: Network) -> list[tuple[int, int]]:

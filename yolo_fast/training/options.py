@@ -29,7 +29,7 @@ class Options:
     precision: str = _option(
         "auto", str, "auto: a half type where the hardware has one", "auto", "float32", "bfloat16", "float16"
     )
-    batch_norm: bool = _option(True, bool, "batch norm in a model built by name")
+    batch_norm: bool = _option(True, bool, "batch norm in a model that is built by name, without --weights")
     seed: int = _option(0, int, "of the weights, the order and the augmentation", 0, 2**32 - 1)
 
     def __post_init__(self) -> None:

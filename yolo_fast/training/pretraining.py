@@ -62,10 +62,9 @@ def _first_model(
 ) -> Checkpoint:
     torch.manual_seed(options.seed)
     trained = None if weights is None else sources.load_weighted(model, weights, partial=True)
+    batch_norm = options.batch_norm if trained is None else sources.has_batch_norm(trained.network)
     name, side = model or (trained.model if trained else DEFAULT_MODEL), options.size or SIZE
-    network = models.build_classifier(
-        name, len(names), image_size=(side, side), batch_norm=options.batch_norm
-    )
+    network = models.build_classifier(name, len(names), image_size=(side, side), batch_norm=batch_norm)
     if trained is not None:
         network.copy_weights(trained.network)
     return Checkpoint(name, network, names)

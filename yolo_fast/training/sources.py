@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from yolo_fast import models
-from yolo_fast.models import Network
+from yolo_fast.models.layers import Conv
 from yolo_fast.training import checkpoint
 from yolo_fast.training.checkpoint import Checkpoint
 
@@ -28,7 +28,7 @@ def load_weighted(
             raise ValueError(
                 f"{model} is neither a file nor one of the networks {', '.join(models.NETWORKS)}"
             )
-        if not _is_cfg(model):
+        if not is_cfg(model):
             if weights is not None:
                 raise ValueError(f"{model} is not a .cfg, so it has its own weights: leave out --weights")
             model, weights = None, model
@@ -51,15 +51,9 @@ def load_weighted(
     return Checkpoint(str(model), network.eval(), [])
 
 
-def label(model: str | Path | Network) -> str:
-    """What a checkpoint calls this model."""
-    return "custom" if isinstance(model, Network) else str(model) if is_name(model) else Path(model).stem
-
-
-def is_untrained(model: object) -> bool:
-    """Whether ``model`` says only which layers to build."""
-    return is_name(model) or (isinstance(model, str | Path) and _is_cfg(model))
-
-
-def _is_cfg(model: str | Path) -> bool:
+def is_cfg(model: str | Path) -> bool:
     return Path(model).suffix.lower() == ".cfg"
+
+
+def has_batch_norm(network: models.Network) -> bool:
+    return any(isinstance(layer, Conv) and layer.batch_norm for layer in network.layers)

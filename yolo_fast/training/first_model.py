@@ -1,0 +1,106 @@
+"""The network that a new run starts with: sized for the data, with its classes and anchors."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from yolo_fast import models
+from yolo_fast.anchors import fit_anchors
+from yolo_fast.data import Dataset
+from yolo_fast.data.batches import fitted_canvas
+from yolo_fast.heads import YOLOv2, YOLOv3, YOLOv5
+from yolo_fast.models import Network
+from yolo_fast.models.layers import Linear
+from yolo_fast.training import sources
+from yolo_fast.training.anchor_report import box_rows
+from yolo_fast.training.checkpoint import Checkpoint
+from yolo_fast.training.detector import check_size
+from yolo_fast.training.machine import Machine
+from yolo_fast.training.options import DEFAULT_MODEL, DetectionOptions
+
+Model = str | Path | Network
+
+_MULTIPLE = 32  # of the input's sides, for every network with a name
+
+
+def first_model(
+    dataset: Dataset,
+    model: Model | None,
+    weights: str | Path | None,
+    options: DetectionOptions,
+    machine: Machine,
+) -> Checkpoint:
+    """From ``train``'s arguments."""
+    torch.manual_seed(options.seed)
+    name, model, trained = _resolve(model, weights)
+    batch_norm = options.batch_norm if trained is None else sources.has_batch_norm(trained.network)
+    network = _sized(model, dataset, options.size, batch_norm)
+    anchors = _anchors(network, trained.network if trained else None, dataset, options)
+    network = network.with_head(num_classes=len(dataset.names), **anchors)
+    if trained is None:
+        return Checkpoint(name, network, dataset.names)
+    copied = network.copy_weights(trained.network)
+    if trained.names:  # a darknet file does not tell how many layers it filled
+        machine.say(f"{copied} layers start from the weights of {trained.model}.")
+    # The same classes in another order keep the outputs that were trained for them.
+    is_same_task = sorted(trained.names) == sorted(dataset.names)
+    return Checkpoint(name, network, trained.names if is_same_task else dataset.names)
+
+
+def _resolve(model: Model | None, weights: str | Path | None) -> tuple[str, Model, Checkpoint | None]:
+    """The model's name, what gives its layers, and what gives its weights."""
+    if isinstance(model, Network):
+        return (
+            "custom",
+            model,
+            sources.load_weighted(None, weights) if weights else Checkpoint("custom", model, []),
+        )
+    if model is None and weights is None:
+        model = DEFAULT_MODEL
+    if model is not None and (sources.is_name(model) or sources.is_cfg(model)):
+        return (
+            Path(model).stem,
+            model,
+            sources.load_weighted(model, weights, partial=True) if weights else None,
+        )
+    trained = sources.load_weighted(model, weights, partial=True)
+    is_classifier = trained.network.head is None
+    return trained.model, trained.model if is_classifier else trained.network, trained
+
+
+def _sized(model: Model, dataset: Dataset, side: int | None, batch_norm: bool) -> Network:
+    """The network with an input of the images' shape, if it can take one."""
+    samples = dataset.split("train")
+    if sources.is_name(model):
+        layers, _, usual = models.NETWORKS[str(model)]
+        side = side or max(usual)
+        if side % _MULTIPLE:
+            raise ValueError(f"size must be a multiple of {_MULTIPLE} for {model}, got {side}")
+        is_dense = any(isinstance(layer, Linear) for layer in layers)
+        size = (side, side) if is_dense else fitted_canvas(samples, side, _MULTIPLE)
+        return models.build(str(model), len(dataset.names), image_size=size, batch_norm=batch_norm)
+    network = model.with_head() if isinstance(model, Network) else models.load_darknet(model)
+    if side is not None and side != max(network.image_size):
+        check_size(network, (side, side))
+    if network.size_multiple is not None:
+        network.image_size = fitted_canvas(samples, side or max(network.image_size), network.size_multiple)
+    return network
+
+
+def _anchors(
+    network: Network, trained: Network | None, dataset: Dataset, options: DetectionOptions
+) -> dict[str, Any]:
+    """The head's ``anchors`` field, if it is to change."""
+    head = network.head
+    if not isinstance(head, YOLOv2 | YOLOv3 | YOLOv5):
+        return {}
+    if options.anchors != "fit" and trained is not None and trained.layers == network.layers:
+        return {
+            "anchors": getattr(trained.head, "anchors", head.anchors)
+        }  # its box outputs are relative to them
+    height, width = network.image_size
+    sizes = box_rows(dataset.split("train"), (height, width))[:, 4:] * torch.tensor([width, height])
+    if options.anchors == "keep" or len(sizes) < len(head.anchors):
+        return {}
+    return {"anchors": fit_anchors(sizes, len(head.anchors), options.seed)}
