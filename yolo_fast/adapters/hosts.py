@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -47,7 +48,7 @@ class Switch:
         self._running = 0
 
     def run(self, replacement: Replacement, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        module = importlib.import_module(self.module)
+        module = sys.modules.get(self.module) or importlib.import_module(self.module)
         with self._lock:
             if not self._running:
                 self._original = getattr(module, self.name)

@@ -92,13 +92,14 @@ class CheckedNms:
         # Numbers are left out: a server may change its thresholds with every request.
         kinds = [value if type(value) is bool else type(value) for value in (*args, *kwargs.values())]
         key = (device, shape[1], *kwargs, *kinds)
-        if key not in self._covered:
+        covered = self._covered.get(key)
+        if covered is None:
             reason = missing_kernel(device) or _difference(host, shape[1], args, kwargs)
-            self._covered[key] = reason is None
+            covered = self._covered[key] = reason is None
             if reason is not None and not self._said:
                 self._said = True
                 log.warning("yolo_fast: keeping Ultralytics' NMS: %s", reason)
-        return (non_max_suppression if self._covered[key] else host)(prediction, *args, **kwargs)
+        return (non_max_suppression if covered else host)(prediction, *args, **kwargs)
 
 
 def _difference(host: Callable[..., Any], channels: int, args: Any, kwargs: dict[str, Any]) -> str | None:
@@ -123,7 +124,7 @@ def _difference(host: Callable[..., Any], channels: int, args: Any, kwargs: dict
 
 
 def _first(prediction: Any) -> Tensor:
-    return prediction[0] if isinstance(prediction, list | tuple) else prediction
+    return prediction[0] if isinstance(prediction, (list, tuple)) else prediction
 
 
 def _filter(x: Tensor, conf_thres: float, classes: Any, max_det: int) -> tuple[list[Tensor], list[Tensor]]:
