@@ -84,11 +84,11 @@ def nms_contenders(on_gpu, name, count):
     """A peer is left out where a call would take it seconds."""
     if on_gpu:
         return [TRITON, "torchvision"] * (count <= 100_000)
-    few_kept = name in ("faces", "clustered")
     return [
-        *["torchvision", "eager"] * (count < 20_000),
-        *UNINDEXED * (count < 20_000 or (few_kept and count <= 100_000)),
-        *INDEXED,
+        *["torchvision"] * (count < 20_000),
+        *["eager"] * (count <= 10_000),
+        *(UNINDEXED if count < 20_000 else OPERATORS if name == "clustered" else []),
+        *INDEXED[: 1 if count > 100_000 or (name == "mixed" and count > 10_000) else 2],
     ]
 
 
@@ -96,7 +96,8 @@ def nms_contenders(on_gpu, name, count):
     "name count",
     [
         *(("faces", count) for count in (10, 100, 1000, 5000, 17_640)),
-        *itertools.product(SCENES, (1000, 10_000, 100_000)),
+        *itertools.product(SCENES, (1000, 10_000)),
+        *((name, 30_000 if name == "mixed" else 100_000) for name in SCENES),
         ("scattered", 1_000_000),
     ],
     nms_contenders,

@@ -21,7 +21,7 @@ class Image {
         image_(image),
         found_(found),
         grouped_(!options.class_agnostic && source.classes() > 1),
-        kept_(options.iou_threshold, grouped_,
+        kept_(Context{}, options.iou_threshold, grouped_,
               min(int64_t{found.limit},
                   int64_t{source.boxes()} * (options.multi_label ? source.classes() : 1))) {}
 

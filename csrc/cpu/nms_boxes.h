@@ -7,6 +7,10 @@ namespace yf::nms {
 
 typedef uint32_t Words __attribute__((vector_size(sizeof(Ints))));
 
+YF_INLINE Mask lanes_of(uint32_t bits) {
+  return (splat(static_cast<int32_t>(bits)) & (1 << lane_index())) != 0;
+}
+
 // Vectors are written a lane at a time through memory, where a subscript would rewrite all of them.
 template <class T, class V>
 YF_INLINE void set_lane(V& vector, int lane, T value) {
@@ -16,6 +20,10 @@ YF_INLINE void set_lane(V& vector, int lane, T value) {
 YF_INLINE void set_lane(Corners<Floats>& boxes, int lane, const Box& box) {
   set_lane(boxes.x1, lane, box.x1), set_lane(boxes.y1, lane, box.y1);
   set_lane(boxes.x2, lane, box.x2), set_lane(boxes.y2, lane, box.y2);
+}
+
+YF_INLINE Corners<Floats> spread(const Box& box) {
+  return {splat(box.x1), splat(box.y1), splat(box.x2), splat(box.y2)};
 }
 
 struct Boxes {
@@ -29,8 +37,7 @@ struct Boxes {
   // The lanes whose box suppresses, or is suppressed by, this one.
   YF_INLINE static uint32_t clashes(const Corners<Floats>& corners, Ints groups, const Box& box,
                                     int32_t group, float threshold) {
-    const Corners<Floats> other{splat(box.x1), splat(box.y1), splat(box.x2), splat(box.y2)};
-    return lane_bits(suppresses(corners, other, threshold) & (groups == group));
+    return lane_bits(suppresses(corners, spread(box), threshold) & (groups == group));
   }
 
   YF_INLINE uint32_t clashes(const Box& box, int32_t group, float threshold) const {

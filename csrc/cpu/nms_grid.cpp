@@ -49,7 +49,7 @@ void Grid::prefetch(const Boxes& boxes) const {
   for (int lane = 0; lane < kLanes; ++lane) prefetch_chunk(bucket_of(homes[lane]));
 }
 
-Grid::Grid(float threshold, bool grouped, int64_t capacity, const Sample& sample)
+Grid::Grid(Device& device, float threshold, bool grouped, int64_t capacity, const Sample& sample)
     : threshold_(threshold),
       per_width_(1 / clamp(sample.width, 0x1p-40f, 0x1p40f)),
       per_height_(1 / clamp(sample.height, 0x1p-40f, 0x1p40f)),
@@ -65,11 +65,13 @@ Grid::Grid(float threshold, bool grouped, int64_t capacity, const Sample& sample
 
   const size_t most = buckets_ + capacity / kLanes, group_count = grouped ? most : 1;
   size_t bytes = (most + 1) * sizeof *chunks_ + group_count * sizeof *groups_ + most * sizeof *links_;
-  void* start = memory_.scratch<char>(bytes);
+  void* start = device.scratch<char>(bytes);
   chunks_ = static_cast<Corners<Floats>*>(std::align(sizeof *chunks_, 0, start, bytes));
   groups_ = reinterpret_cast<Ints*>(chunks_ + most);
   links_ = reinterpret_cast<Link*>(groups_ + group_count);
-  memset(chunks_, 0, buckets_ * sizeof *chunks_);  // empty boxes, which touch no other
+  // Empty boxes, which touch no other. Threads pay only where this core's cache would not keep them.
+  Device one_thread{Context{}};
+  (outgrows_cache() ? device : one_thread).fill(chunks_, 0, buckets_ * sizeof *chunks_);
   memset(groups_, 0, (grouped ? buckets_ : 1) * sizeof *groups_);
   memset(links_, 0, buckets_ * sizeof *links_);
 }
@@ -93,8 +95,7 @@ void Grid::insert(const Block& block, uint64_t chosen) {
     const Boxes& boxes = block.parts[first / kLanes];
     const Corners<Floats>& corners = boxes.corners;
     const Floats width = corners.x2 - corners.x1, height = corners.y2 - corners.y1, size = area(corners);
-    const Mask wanted = can_clash(corners, threshold_) &
-                        ((splat(static_cast<int32_t>(chosen >> first)) >> lane_index() & 1) != 0);
+    const Mask wanted = can_clash(corners, threshold_) & lanes_of(chosen >> first);
     const Ints numbers = level_of(corners);
     for (uint32_t left = lane_bits(wanted); left;) {
       const int number = numbers[lowest_bit(left)];

@@ -18,7 +18,7 @@ class Grid {
     float room;           // the area that they are spread over, times the number of groups
   };
 
-  Grid(float threshold, bool grouped, int64_t capacity, const Sample& sample);
+  Grid(Device& device, float threshold, bool grouped, int64_t capacity, const Sample& sample);
 
   void insert(const Block& block, uint64_t chosen);
 
@@ -58,7 +58,6 @@ class Grid {
   bool grouped_;
   uint32_t buckets_, chunk_count_, occupied_levels_ = 0;
   Level levels_[kLevels];
-  Device memory_{Context{}};
   Corners<Floats>* chunks_;
   Ints* groups_;
   Link* links_;

@@ -27,22 +27,30 @@ YF_INLINE bool any_zero(Words x) {
 
 YF_INLINE uint32_t Kept::feed_lanes(const Boxes& boxes, uint32_t alive) {
   const Corners<Floats>& corners = boxes.corners;
+  const Floats areas = area(corners);
   const float threshold = threshold_;
 
-  // A suppressor starts no later than `latest`, and ends no earlier than `earliest`.
-  const Floats reach = 1.0f - least_share(corners, threshold);
-  const Floats across = reach * (corners.x2 - corners.x1), down = reach * (corners.y2 - corners.y1);
-  const Words latest = rough(corners.x1 + across, corners.y1 + down) | kGuards;
-  const Words earliest = rough(corners.x2 - across, corners.y2 - down);
+  // For an IoU above t, two boxes must still meet when each has lost t / (1 + t) of its size on every side.
+  const Floats share = least_share(corners, threshold), margin = share / (1.0f + share);
+  const Floats across = margin * (corners.x2 - corners.x1), down = margin * (corners.y2 - corners.y1);
+  const Words low = rough(corners.x1 + across, corners.y1 + down);
+  const Words high = rough(corners.x2 - across, corners.y2 - down) | kGuards;
   const Entry* suspects[kLongestList + Block::kSize];
   size_t count = 0;
 #pragma GCC unroll 4
-  for (const Entry* entry = list_; entry < list_ + size_; ++entry) {
-    const Words apart = ~((latest - entry->low) & (entry->high - earliest)) & kGuards;
-    suspects[count] = entry;
-    count += any_zero(apart | (Words)(boxes.groups ^ entry->group));
+  for (int i = 0; i < size_; ++i) {
+    const Entry& entry = list_[i];
+    const Words apart = ~((high - entry.low) & (entry.high - low)) & kGuards;
+    suspects[count] = &entry;
+    count += any_zero(apart | (Words)(boxes.groups ^ entry.group));
   }
-  for (size_t i = 0; i < count; ++i) alive &= ~boxes.clashes(suspects[i]->box, suspects[i]->group, threshold);
+  Mask fallen{};
+  for (size_t i = 0; i < count; ++i) {
+    const Entry& entry = *suspects[i];
+    fallen |= suppresses(corners, areas, spread(entry.box), splat(entry.area), threshold) &
+              (boxes.groups == entry.group);
+  }
+  alive &= ~lane_bits(fallen);
 
   // Every lane that is alive now is tested, even if it falls meanwhile, so that the tests overlap.
   for (uint32_t left = alive; left; left &= left - 1) {
@@ -51,11 +59,10 @@ YF_INLINE uint32_t Kept::feed_lanes(const Boxes& boxes, uint32_t alive) {
     alive &= ~(later & -(alive >> lane & 1));
   }
 
-  const Words low = rough(corners.x1, corners.y1), high = rough(corners.x2, corners.y2) | kGuards;
   Entry* end = list_ + size_;
   for (uint32_t left = alive & lane_bits(can_clash(corners, threshold)); left; left &= left - 1) {
     const int lane = lowest_bit(left);
-    *end++ = {boxes.box(lane), boxes.groups[lane], low[lane], high[lane]};
+    *end++ = {boxes.box(lane), areas[lane], boxes.groups[lane], low[lane], high[lane]};
   }
   size_ = end - list_;
   return alive;
@@ -93,7 +100,7 @@ Grid::Sample Kept::sample() const {
 }
 
 void Kept::lay_grid() {
-  grid_.emplace(threshold_, grouped_, capacity_ + Block::kSize, sample());
+  grid_.emplace(device_, threshold_, grouped_, capacity_ + Block::kSize, sample());
   Block block;
   for (const Entry* entry = list_; size_ > 0; size_ -= block.size) {
     block.size = min(size_, Block::kSize);

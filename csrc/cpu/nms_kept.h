@@ -11,8 +11,8 @@ namespace yf::nms {
 class Kept {
  public:
   // At most `capacity` boxes will be kept, and a block more.
-  Kept(float threshold, bool grouped, int64_t capacity)
-      : threshold_(threshold), grouped_(grouped), capacity_(capacity) {}
+  Kept(const Context& context, float threshold, bool grouped, int64_t capacity)
+      : device_(context), threshold_(threshold), grouped_(grouped), capacity_(capacity) {}
 
   // Takes the next candidates, after which about `coming` more follow, and gives those that are kept. `next`,
   // if there is one, is what the following call will take.
@@ -23,14 +23,16 @@ class Kept {
 
   struct Entry {
     Box box;
+    float area;
     int32_t group;
-    uint32_t low, high;  // the corners, roughly
+    uint32_t low, high;  // the corners of its middle part, roughly
   };
 
   uint32_t feed_lanes(const Boxes& boxes, uint32_t alive);
   Grid::Sample sample() const;
   void lay_grid();
 
+  Device device_;
   float threshold_;
   bool grouped_;
   int64_t capacity_;

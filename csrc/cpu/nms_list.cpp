@@ -63,7 +63,7 @@ int64_t keep_list(const Context& context, const Tensor& boxes, const Tensor& sco
     }
   };
 
-  Kept kept(iou_threshold, groups.has_value(), count);
+  Kept kept(context, iou_threshold, groups.has_value(), count);
   Block blocks[2], *block = blocks, *next = blocks + 1;
   int64_t total = 0;
   gather(*block, 0);

@@ -20,10 +20,15 @@ YF_INLINE F area(const Corners<F>& box) {
 
 // Rounded step by step as in torchvision's CPU kernel. A NaN coordinate makes an area NaN, and this false.
 template <class F>
-YF_INLINE auto suppresses(const Corners<F>& a, const Corners<F>& b, float threshold) {
+YF_INLINE auto suppresses(const Corners<F>& a, F a_area, const Corners<F>& b, F b_area, float threshold) {
   const F width = min(a.x2, b.x2) - max(a.x1, b.x1), height = min(a.y2, b.y2) - max(a.y1, b.y1);
   const F shared = width * height;
-  return (width > 0.0f) & (height > 0.0f) & (shared / (area(a) + area(b) - shared) > threshold);
+  return (width > 0.0f) & (height > 0.0f) & (shared / (a_area + b_area - shared) > threshold);
+}
+
+template <class F>
+YF_INLINE auto suppresses(const Corners<F>& a, const Corners<F>& b, float threshold) {
+  return suppresses(a, area(a), b, area(b), threshold);
 }
 
 // Any other box has an IoU of 0 or NaN with everything, and no IoU is above 1.
