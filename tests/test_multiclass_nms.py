@@ -167,10 +167,11 @@ def test_there_is_no_hidden_cap(run, is_fast):
 
 
 @KERNELS
-def test_the_best_of_very_many(run, is_fast):
+@pytest.mark.parametrize("classes", [1, pytest.param(2, marks=pytest.mark.native_only)])
+def test_the_best_of_very_many(run, is_fast, classes):
     count = 400_000 if is_fast else 5000
     scores = scene("scattered", count)[1]
-    found = run(apart(count), scores.view(1, count, 1), score_threshold=0.0)
+    found = run(apart(count), scores.view(1, count, 1).expand(-1, -1, classes), "planes", score_threshold=0.0)
     assert torch.equal(found.indices[0], scores.argsort(descending=True, stable=True)[:300])
 
 

@@ -24,18 +24,17 @@ class Scan {
       } else if (one && gate_.box_stride == 1 && !direct) {
         rate_run();
       } else if (gate_.box_stride == gate_.channels && (one || gate_.channel_stride == 1)) {
-        direct ? offer_run(gate_.offset, gate_.count * gate_.channels, id(0), 1) : rate_rows();
+        direct ? offer_run(rows(), id(0), 1) : rate_rows();
       } else if (gate_.box_stride == 1 && direct) {
         for (int32_t k = 0; k < gate_.channels; ++k) {
-          if (list_.allows(k))
-            offer_run(gate_.offset + k * gate_.channel_stride, gate_.count, id(0) + k, gate_.channels);
+          if (list_.allows(k)) offer_run(plane(k), id(0) + k, gate_.channels);
         }
       } else if (gate_.box_stride == 1) {
-        rate_columns();
+        offer_best_of_planes();
       } else if (gate_.channel_stride == 1 && gate_.channels >= kLanes) {
         rate_spaced_rows();
       } else {
-        rate_strided(0);
+        rate_strided();
       }
     }
     rate_waiting();
@@ -45,6 +44,13 @@ class Scan {
   static constexpr int kBlock = Sieve::kBlock;
 
   int32_t id(int32_t box) const { return (first_ + box) * source_.classes(); }
+
+  Run rows() const { return {gate_.data, gate_.offset, int64_t{gate_.count} * gate_.channels}; }
+
+  Run plane(int32_t channel) const {
+    return {gate_.data, gate_.offset + channel * gate_.channel_stride, gate_.count,
+            gate_.channel_stride - gate_.count};
+  }
 
   YF_INLINE float gate_bar(int32_t id) {
     if (list_.bar(id) != bar_) gate_bar_ = source_.gate_bar(bar_ = list_.bar(id));
@@ -68,7 +74,7 @@ class Scan {
       const int first = __builtin_ctzll(open) & -kLanes;
       uint32_t lanes = open >> first & kAllLanes;
       open ^= uint64_t{lanes} << first;
-      const int enough = gate_.box_stride == 1 ? 2 - source_.gate_is_classes() : source_.classes();
+      const int enough = gate_.box_stride == 1 ? 2 : source_.classes();
       if (count_bits(lanes) >= enough && source_.classes_stand_alone()) {
         rate_together(start + first);
       } else {
@@ -106,15 +112,13 @@ class Scan {
   }
 
   // Each value of the run is a candidate of its own.
-  __attribute__((noinline)) void offer_run(int64_t offset, int32_t length, int32_t first_id, int32_t step) {
-    const Data data = gate_.data;
-    for (int64_t start = 0; start < length; start += Sieve::kStretch) {
+  __attribute__((noinline)) void offer_run(const Run run, int32_t first_id, int32_t step) {
+    for (int64_t start = 0; start < run.length; start += Sieve::kStretch) {
       const int32_t start_id = first_id + start * step;
       uint16_t places[Sieve::kStretch];
       float scores[Sieve::kStretch];
-      const int count =
-          Sieve(data.type, gate_bar(start_id)).list(data, offset + start, length - start, places);
-      for (int i = 0; i < count; ++i) scores[i] = get(data, offset + start + places[i]);
+      const int count = Sieve(run.data.type, gate_bar(start_id)).list(run.from(start), places);
+      for (int i = 0; i < count; ++i) scores[i] = get(run.data, run.offset + start + places[i]);
       for (int i = 0; i < count; i += kLanes) {
         store(scores + i, splat(-1), source_.score_of_gate(load(scores + i, first_lanes(count - i))));
       }
@@ -122,48 +126,61 @@ class Scan {
     }
   }
 
+  // Calls hit(first, bits) for the blocks of a run that have values above the gate's bar. A box has `width`.
+  template <class Hit>
+  YF_INLINE void sift(const Run& run, uint32_t width, Hit hit) {
+    for (int64_t start = 0; start < run.length; start += Sieve::kStretch) {
+      Sieve::Marks marks[Sieve::kStretch / kBlock];
+      const Sieve sieve(run.data.type, gate_bar(id(static_cast<uint32_t>(start) / width)));
+      const int count = sieve.mark(run.from(start), marks);
+      for (int i = 0; i < count; ++i) hit(start + marks[i].first, marks[i].bits);
+    }
+  }
+
   // Each value of a run is a box's objectness.
   void rate_run() {
-    for (int64_t start = 0; start < gate_.count; start += Sieve::kStretch) {
-      Sieve::Marks marks[Sieve::kStretch / kBlock];
-      const Sieve sieve(gate_.data.type, gate_bar(id(start)));
-      const int count = sieve.mark(gate_.data, gate_.offset + start, gate_.count - start, marks);
-      for (int i = 0; i < count; ++i) rate_open(start + marks[i].first, marks[i].bits);
-    }
+    sift(rows(), 1, [&](int64_t first, uint64_t bits) { rate_open(first, bits); });
   }
 
   // The boxes' gates lie end to end.
   void rate_rows() {
     const uint32_t width = gate_.channels;
-    const int64_t length = int64_t{gate_.count} * width;
     int64_t done = 0;
-    for (int64_t start = 0; start < length; start += Sieve::kStretch) {
-      Sieve::Marks marks[Sieve::kStretch / kBlock];
-      const Sieve sieve(gate_.data.type, gate_bar(id(static_cast<uint32_t>(start) / width)));
-      const int count = sieve.mark(gate_.data, gate_.offset + start, length - start, marks);
-      for (int i = 0; i < count; ++i) {
-        const int64_t block = start + marks[i].first;
-        uint64_t bits = marks[i].bits;
-        while (done - block < kBlock && (bits &= ~uint64_t{0} << max(done - block, 0))) {
-          const int32_t box = static_cast<uint32_t>(block + __builtin_ctzll(bits)) / width;
-          rate(box);
-          done = int64_t{box + 1} * width;
-        }
+    sift(rows(), width, [&](int64_t first, uint64_t bits) {
+      while (done - first < kBlock && (bits &= ~uint64_t{0} << max(done - first, 0))) {
+        const int32_t box = static_cast<uint32_t>(first + __builtin_ctzll(bits)) / width;
+        rate(box);
+        done = int64_t{box + 1} * width;
       }
-    }
+    });
   }
 
-  // Each channel is a contiguous run over the boxes.
-  void rate_columns() {
-    int32_t start = 0;
-    while (const int blocks = min(gate_.count - start, Sieve::kTile) / kBlock) {
-      uint64_t flags[Sieve::kTile / kBlock];
-      Sieve(gate_.data.type, gate_bar(id(start)))
-          .flag_columns(gate_.data, gate_.offset + start, gate_.channel_stride, gate_.channels, blocks,
-                        flags);
-      for (int k = 0; k < blocks; ++k, start += kBlock) rate_open(start, flags[k]);
+  // Each class is a run over the boxes. Going back for one box's classes would miss the cache at each.
+  __attribute__((noinline)) void offer_best_of_planes() {
+    struct Best {
+      Floats scores;
+      Ints labels;
+    };
+    const int32_t count = gate_.count = min(gate_.count, 1 << 16), classes = gate_.channels;
+    std::vector<Best> bests(ceil_div(count, kLanes), Best{splat(list_.bar(id(0))), splat(-1)});
+    for (int32_t k = 0; k < classes; ++k) {
+      const Run run = plane(k);
+      sift(run, 1, [&](int64_t block, uint64_t) {
+        for (uint32_t first = block; first < min(block + kBlock, run.length); first += kLanes) {
+          const Mask inside = first_lanes(count - first);
+          const Floats scores = source_.score_of_gate(load(run.data, run.offset + first, 1, inside));
+          Best& best = bests[first / kLanes];
+          const Mask better = inside & (scores > best.scores);
+          best = {select(better, scores, best.scores), select(better, k, best.labels)};
+        }
+      });
     }
-    rate_strided(start);
+    for (int32_t first = 0; first < count; first += kLanes) {
+      const auto& [scores, labels] = bests[first / kLanes];
+      const Mask found = labels >= 0;
+      if (any(found))
+        list_.offer(scores, found, id(first) + select(found, lane_index(), 0) * classes + labels);
+    }
   }
 
   // Each box's gate is contiguous, with something else between one and the next.
@@ -180,9 +197,9 @@ class Scan {
     }
   }
 
-  __attribute__((noinline)) void rate_strided(int64_t start) {
+  __attribute__((noinline)) void rate_strided() {
     const Gate gate = gate_;
-    for (; start < gate.count; start += kLanes) {
+    for (int64_t start = 0; start < gate.count; start += kLanes) {
       const Mask inside = first_lanes(gate.count - start);
       const float bar = gate_bar(id(start));
       Mask open{};

@@ -14,55 +14,26 @@ YF_INLINE V read(const char* from) {
   return x;
 }
 
+}  // namespace
+
 template <class V, class T>
-uint64_t flag_blocks(const char* from, int blocks, T flip, T limit) {
-  constexpr int kBytes = Sieve::kBlock * sizeof(T);
+YF_INLINE uint64_t Sieve::flag_blocks(const Run& run, int blocks) const {
+  constexpr int kBytes = kBlock * sizeof(T);
+  const T flip = flip_, limit = limit_;
+  const char* from = static_cast<const char*>(run.data.address) + run.offset * sizeof(T);
+  const int64_t last_before_gap = (run.length * int64_t{sizeof(T)} - kPrefetchBytes) / kBytes;
+  const uintptr_t gap = run.gap * sizeof(T);
   uint64_t flags = 0;
   for (int block = 0; block < blocks; ++block, from += kBytes) {
-    for (int at = 0; at < kBytes; at += kLine) __builtin_prefetch(from + at + kPrefetchBytes);
+    const uintptr_t ahead =
+        reinterpret_cast<uintptr_t>(from) + kPrefetchBytes + (block > last_before_gap ? gap : 0);
+    for (int at = 0; at < kBytes; at += kLine) __builtin_prefetch(reinterpret_cast<const char*>(ahead + at));
     V top = read<V>(from) ^ flip;
     for (int at = sizeof(V); at < kBytes; at += sizeof(V)) top = max(top, read<V>(from + at) ^ flip);
     flags |= uint64_t{any((Ints)(top > limit) != 0)} << block;
   }
   return flags;
 }
-
-template <class V, class T>
-void flag_columns(const char* from, int64_t row_bytes, int32_t rows, int blocks, T flip, T limit,
-                  uint64_t* flags) {
-  constexpr int kRows = 4, kWidth = sizeof(V) / sizeof(T), kPerBlock = Sieve::kBlock / kWidth;
-  V tops[Sieve::kTile / kWidth];
-  constexpr int kAhead = kPrefetchBytes / 2;
-  const int vectors = blocks * kPerBlock, bytes = vectors * sizeof(V);
-  for (int i = 0; i < vectors; ++i) tops[i] = limit - V{};
-  for (int64_t first = 0; first < rows; first += kRows) {
-    const char* row[kRows];
-    for (int k = 0; k < kRows; ++k) row[k] = from + min(first + k, int64_t{rows} - 1) * row_bytes;
-    for (int i = 0; i < vectors; ++i) {
-      V top = tops[i];
-      if (i * sizeof(V) % kLine == 0) {
-        const int64_t ahead = i * sizeof(V) + kAhead, beyond = ahead < bytes ? 0 : kRows * row_bytes - bytes;
-        for (int k = 0; k < kRows; ++k) __builtin_prefetch(row[k] + ahead + beyond);
-      }
-      for (int k = 0; k < kRows; ++k) top = max(top, read<V>(row[k] + i * sizeof(V)) ^ flip);
-      tops[i] = top;
-    }
-  }
-  for (int block = 0; block < blocks; ++block) {
-    flags[block] = 0;
-    for (int i = 0; i < kPerBlock; ++i) {
-      const V above = tops[block * kPerBlock + i] > limit;
-      if (!any((Ints)above != 0)) continue;
-      for (int k = 0; k < kWidth; ++k) flags[block] |= uint64_t{above[k] != 0} << (i * kWidth + k);
-    }
-  }
-}
-
-const char* bytes_at(Data data, int64_t offset) {
-  return static_cast<const char*>(data.address) + offset * item_size(data.type);
-}
-
-}  // namespace
 
 Sieve::Sieve(DType type, float bar) : bar_(bar) {
   const bool wide = type == DType::kFloat32;
@@ -76,12 +47,13 @@ Sieve::Sieve(DType type, float bar) : bar_(bar) {
   limit_ = (bits ^ flip_) - (rounded > bar);
 }
 
-int Sieve::mark(Data data, int64_t offset, int64_t length, Marks* marks) const {
+int Sieve::mark(const Run& run, Marks* marks) const {
+  const Data data = run.data;
+  const int64_t offset = run.offset, length = run.length;
   const int whole = min(length, int64_t{kStretch}) / kBlock;
-  const char* from = bytes_at(data, offset);
   const float bar = bar_;
-  uint64_t flags = data.type == DType::kFloat32 ? flag_blocks<Ints, int32_t>(from, whole, flip_, limit_)
-                                                : flag_blocks<Shorts, int16_t>(from, whole, flip_, limit_);
+  uint64_t flags = data.type == DType::kFloat32 ? flag_blocks<Ints, int32_t>(run, whole)
+                                                : flag_blocks<Shorts, int16_t>(run, whole);
   int count = 0;
   const auto mark_block = [&](int32_t first, int64_t size) __attribute__((always_inline)) {
     uint64_t bits = 0;
@@ -98,10 +70,10 @@ int Sieve::mark(Data data, int64_t offset, int64_t length, Marks* marks) const {
 }
 
 // Each round takes one bit from every block that has any left, which needs no branch.
-int Sieve::list(Data data, int64_t offset, int64_t length, uint16_t* places) const {
+int Sieve::list(const Run& run, uint16_t* places) const {
   Marks marks[kStretch / kBlock];
   int count = 0;
-  for (int blocks = mark(data, offset, length, marks), left; blocks > 0; blocks = left) {
+  for (int blocks = mark(run, marks), left; blocks > 0; blocks = left) {
     left = 0;
     for (int i = 0; i < blocks; ++i) {
       const auto [bits, first] = marks[i];
@@ -111,15 +83,6 @@ int Sieve::list(Data data, int64_t offset, int64_t length, uint16_t* places) con
     }
   }
   return count;
-}
-
-void Sieve::flag_columns(Data data, int64_t offset, int64_t row_stride, int32_t rows, int blocks,
-                         uint64_t* flags) const {
-  const auto flag = [&](auto vector, auto item) {
-    nms::flag_columns<decltype(vector), decltype(item)>(bytes_at(data, offset), row_stride * sizeof item,
-                                                        rows, blocks, flip_, limit_, flags);
-  };
-  data.type == DType::kFloat32 ? flag(Ints{}, int32_t{}) : flag(Shorts{}, int16_t{});
 }
 
 }  // namespace yf::nms
