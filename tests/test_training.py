@@ -48,8 +48,8 @@ def test_the_reference_and_the_kernels_train_alike_step_by_step(shapes, head, ba
 
 
 def test_a_detector_learns_and_eval_repeats_its_figure(tmp_path):
-    data = write_shapes(tmp_path / "data", train=160, val=8, test=32, size=48)
-    result = train(data, tiny("v8", width=24), tmp_path / "run", epochs=12, mosaic=0, learning_rate=0.01)
+    data = write_shapes(tmp_path / "data", train=160, val=16, test=32, size=48)
+    result = train(data, tiny("v8", width=32), tmp_path / "run", epochs=16, mosaic=0, learning_rate=0.01)
     assert result.split == "test"
     assert result.score > 0.5
     best = training.load_detector(result.out / "best.pt", device="cpu")
