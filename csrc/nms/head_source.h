@@ -67,8 +67,9 @@ class HeadSource {
       return offer_one(sink, objectness, id + tree.descend(head_.tree_threshold));
     }
     if (head_.softmax) {
-      const Softmax softmax(row);
-      return rate_classes(row, box, multi_label, [&](Floats z) { return objectness * softmax(z); }, sink);
+      const HeldRow held(row);
+      const Softmax softmax(held);
+      return rate_classes(held, box, multi_label, [&](Floats z) { return objectness * softmax(z); }, sink);
     }
     rate_classes(row, box, multi_label, [=](Floats z) { return objectness * sigmoid(z); }, sink);
   }

@@ -30,6 +30,18 @@ struct ClassRow {
   }
 };
 
+// The same, for several passes over outputs that may lie far apart. The first ones are read only once.
+struct HeldRow : ClassRow {
+  Floats held[2];
+
+  YF_INLINE explicit HeldRow(const ClassRow& row)
+      : ClassRow(row), held{row.at(0), row.classes > kLanes ? row.at(kLanes) : Floats{}} {}
+
+  YF_INLINE Floats at(int32_t first) const {
+    return first == 0 ? held[0] : first == kLanes ? held[1] : ClassRow::at(first);
+  }
+};
+
 struct BestClass {
   float value;
   int32_t label;  // INT32_MAX if there is none
@@ -38,8 +50,8 @@ struct BestClass {
 };
 
 // The first maximum of score(outputs) among those above `floor`, which passes over NaN.
-template <class Score>
-YF_INLINE BestClass best_class(const ClassRow& row, float floor, const Score& score) {
+template <class Row, class Score>
+YF_INLINE BestClass best_class(const Row& row, float floor, const Score& score) {
   Floats best = splat(floor);
   Ints label = splat(INT32_MAX);
   for (int64_t first = 0; first < row.classes; first += kLanes) {
@@ -62,9 +74,8 @@ YF_INLINE void offer_one(Sink& sink, float score, int32_t id) {
 }
 
 // Offers a box under its best class, or under every class.
-template <class Score, class Sink>
-YF_INLINE void rate_classes(const ClassRow& row, int32_t box, bool multi_label, const Score& score,
-                            Sink& sink) {
+template <class Row, class Score, class Sink>
+YF_INLINE void rate_classes(const Row& row, int32_t box, bool multi_label, const Score& score, Sink& sink) {
   const int32_t id = box * row.classes;
   if (!multi_label) {
     const BestClass best = best_class(row, sink.bar(id), score);

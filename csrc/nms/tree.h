@@ -9,7 +9,8 @@ namespace yf::nms {
 
 class Softmax {
  public:
-  YF_INLINE explicit Softmax(const ClassRow& row) {
+  template <class Row>
+  YF_INLINE explicit Softmax(const Row& row) {
     Floats peaks = splat(-kInfinity), sums = splat(0.0f);
     for (int32_t first = 0; first < row.classes; first += kLanes) {
       peaks = max(peaks, select(row.from(first), row.at(first), -kInfinity));
