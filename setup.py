@@ -102,9 +102,10 @@ class BuildKernels(build_ext):
 
     def copy_extensions_to_source(self) -> None:
         # A module that is no longer built would be stale.
-        shutil.rmtree("yolo_fast/_native", ignore_errors=True)
+        for module in Path("yolo_fast/_native").glob(f"*/{self.get_ext_filename('kernels')}"):
+            module.unlink()
         for extension in self.extensions:
-            Path(*extension.name.split(".")[:-1]).mkdir(parents=True)
+            Path(*extension.name.split(".")[:-1]).mkdir(parents=True, exist_ok=True)
         super().copy_extensions_to_source()
 
 

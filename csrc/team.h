@@ -39,4 +39,25 @@ class SetLanes {
   uint32_t bits_;
 };
 
+// Calls visit(places, mask) with the places of the marks above 0, in order and a full vector at a time. Where
+// marks are sparse, this spares work that would leave most lanes idle.
+template <class Visit>
+YF_INLINE void pack_marked(const int32_t* marks, int32_t count, Visit visit) {
+  uint32_t bits = 0;
+  for (int32_t next = 0; bits || next < count;) {
+    Ints places = splat(0);
+    int held = 0;
+    while (held < kLanes && (bits || next < count)) {
+      if (bits) {
+        places = select(lane_index() == held++, next - kLanes + lowest_bit(bits), places);
+        bits &= bits - 1;
+      } else {
+        bits = lane_bits(load(marks + next, first_lanes(count - next)) > 0);
+        next += kLanes;
+      }
+    }
+    if (held) visit(places, first_lanes(held));
+  }
+}
+
 }  // namespace yf

@@ -73,7 +73,7 @@ def test_a_stale_build_raises_with_the_command(monkeypatch):
         pytest.skip("needs a checkout")
     monkeypatch.setattr(sources, "source_hash", lambda: "edited")
     with pytest.raises(RuntimeError, match="Rebuild them: pip install -e"):
-        backends.load("cpu", torch.device("cpu"))
+        native.load.__wrapped__(native.instruction_sets()[-1])
 
 
 def test_importing_loads_nothing_heavy():

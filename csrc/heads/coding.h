@@ -12,9 +12,9 @@ struct Cells {
   Floats column, row;
 };
 
-// Lane i has cell `first + i` of the level's grid.
-YF_INLINE Cells cells_from(const Level& level, int32_t first) {
-  const Ints along = lane_index() + first % level.columns;
+// Lane i has cell `first + steps[i]` of the level's grid. The steps stay within a task.
+YF_INLINE Cells cells_from(const Level& level, int32_t first, Ints steps = lane_index()) {
+  const Ints along = steps + first % level.columns;
   Ints down = truncate(to_float(along) * (1.0f / level.columns));  // off by at most 1
   down += select(along >= (down + 1) * level.columns, 1, select(along < down * level.columns, -1, splat(0)));
   return {to_float(along - down * level.columns), to_float(down + first / level.columns)};

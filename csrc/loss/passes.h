@@ -26,11 +26,28 @@ struct Port {
   Cursor in, out;
 
   YF_INLINE Floats load(int64_t at, Mask mask) const { return in.load(at, mask); }
+  YF_INLINE void store(int64_t at, Mask mask, Floats x) const { out.store(at, mask, x); }
   YF_INLINE Port moved(int64_t cells, int64_t channels = 0) const {
     return {in.moved(cells, channels), out.moved(cells, channels)};
   }
   YF_INLINE Port anchors_on(int count) const { return {in.anchors_on(count), out.anchors_on(count)}; }
   YF_INLINE Port turned(int lane) const { return {in.turned(lane), out.turned(lane)}; }
+};
+
+// Some cells of a Port's line, one a lane.
+struct PickedPort {
+  Port line;
+  Ints cells;
+
+  YF_INLINE Floats load(int64_t at, Mask mask) const {
+    return load_scattered(line.in.data, mask,
+                          [&](int lane) { return line.in.moved(own(cells, lane), at).offset; });
+  }
+  YF_INLINE void store(int64_t at, Mask mask, Floats x) const {
+    each_lane(mask, [&](int lane) {
+      put(line.out.data, line.out.moved(own(cells, lane), at).offset, own(x, lane));
+    });
+  }
 };
 
 struct Sums {
@@ -42,7 +59,8 @@ struct Sums {
   }
   YF_INLINE void clear(const Port&, int32_t, int64_t) {}
   YF_INLINE void add(Term term, Mask mask, Floats value) { sums[term] += select(mask, value, 0.0f); }
-  YF_INLINE void put(Term, const Port&, int64_t, Mask, Floats) {}
+  template <class AnyPort>
+  YF_INLINE void put(Term, const AnyPort&, int64_t, Mask, Floats) {}
   YF_INLINE Floats scaled(Term, Floats slope) const { return slope; }
 };
 
@@ -57,14 +75,15 @@ struct Slopes {
   }
   YF_INLINE void clear(const Port& port, int32_t cells, int64_t channels) { port.out.clear(cells, channels); }
   YF_INLINE void add(Term, Mask, Floats) {}
-  YF_INLINE void put(Term term, const Port& port, int64_t at, Mask mask, Floats slope) {
-    port.out.store(at, mask, scaled(term, slope));
+  template <class AnyPort>
+  YF_INLINE void put(Term term, const AnyPort& port, int64_t at, Mask mask, Floats slope) {
+    port.store(at, mask, scaled(term, slope));
   }
   YF_INLINE Floats scaled(Term term, Floats slope) const { return factors[term] * slope; }
 };
 
-template <class Tally>
-YF_INLINE void emit(Tally& tally, Term term, const Port& port, int64_t at, Mask mask, const Error& error) {
+template <class Tally, class AnyPort>
+YF_INLINE void emit(Tally& tally, Term term, const AnyPort& port, int64_t at, Mask mask, const Error& error) {
   tally.add(term, mask, error.value);
   tally.put(term, port, at, mask, error.slope);
 }
@@ -72,7 +91,7 @@ YF_INLINE void emit(Tally& tally, Term term, const Port& port, int64_t at, Mask 
 // For an output that two terms use: stores the sum of their `scaled` slopes.
 template <class Tally>
 YF_INLINE void put_scaled(Tally&, const Port& port, int64_t at, Mask mask, Floats slope) {
-  if constexpr (!Tally::kForward) port.out.store(at, mask, slope);
+  if constexpr (!Tally::kForward) port.store(at, mask, slope);
 }
 
 struct Pass {

@@ -115,39 +115,44 @@ struct V5Terms {
     const Port first = tally.port(head, pred, Part::kBox, span.place);
     const float slots = to_float(head.batch) * to_float(level.anchors * level.rows * level.columns);
     const float weight = head.lambda_obj * level.balance / slots;
-    const float per_entry = 1.0f / to_float(entries.counts[span.place.level]);
+    const int32_t* chains = entries.chains + span.box;
     tally.clear(first, span.count, 5 + head.num_classes);
-    first.in.prefetch_marked(entries.chains + span.box, span.count, 5 + head.num_classes);
+    first.in.prefetch_marked(chains, span.count, 5 + head.num_classes);
 
     for (int32_t i = 0; i < span.count; i += kLanes) {
       const Mask mask = first_lanes(span.count - i);
       const Port slot = first.moved(i);
-      const Ints chains = load(entries.chains + span.box + i, mask);
-      Floats target = splat(0.0f);
-      if (any(chains > 0)) {
-        target = emit_boxes(tally, slot, span.place, cells_from(level, span.cell + i), chains,
-                            head.lambda_box * per_entry);
-        for (const int lane : SetLanes((chains > 0) & (splat(head.num_classes) > 1))) {
-          emit_label(tally, slot.moved(0, 5).turned(lane), entries.next(span.place), at_lane(chains, lane),
-                     head.lambda_class * per_entry / to_float(head.num_classes));
-        }
-      }
       if constexpr (Tally::kForward) {
         slot.in.moved(0, 4).look_ahead(1);
         store(logits + span.box + i, mask, slot.load(4, mask));
       }
       const Logistic objectness(load(logits + span.box + i, mask));
-      emit(tally, kObjectnessTerm, slot, 4, mask,
-           weight * focal_cross_entropy(head, objectness, target, head.obj_pos_weight));
+      emit(tally, kObjectnessTerm, slot, 4, mask & (load(chains + i, mask) == 0),
+           weight * focal_cross_entropy(head, objectness, splat(0.0f), head.obj_pos_weight));
     }
+
+    const float per_entry = 1.0f / to_float(entries.counts[span.place.level]);
+    pack_marked(chains, span.count, [&](Ints picked, Mask mask) {
+      const Ints links = gather(chains, picked, mask);
+      const PickedPort slot{first, picked};
+      const Floats target = emit_boxes(tally, slot, span.place, cells_from(level, span.cell, picked), links,
+                                       head.lambda_box * per_entry);
+      emit(tally, kObjectnessTerm, slot, 4, mask,
+           weight * focal_cross_entropy(head, Logistic(slot.load(4, mask)), target, head.obj_pos_weight));
+      if (head.num_classes == 1) return;
+      for (const int lane : SetLanes(mask)) {
+        emit_label(tally, first.moved(0, 5).turned(at_lane(picked, lane)), entries.next(span.place),
+                   at_lane(links, lane), head.lambda_class * per_entry / to_float(head.num_classes));
+      }
+    });
   }
 
   // Gives the objectness target, which is that of the last entry by step and then by row.
   template <class Tally>
-  YF_INLINE Floats emit_boxes(Tally& tally, const Port& slot, Place place, const Cells& cells, Ints links,
-                              float weight) const {
+  YF_INLINE Floats emit_boxes(Tally& tally, const PickedPort& slot, Place place, const Cells& cells,
+                              Ints links, float weight) const {
     const Mask positive = links > 0;
-    const Code logits = load_code(slot.in, positive);
+    const Code logits = load_code(slot, positive);
     const Centred box = v5_box(anchor_in_cells(head, place.level, place.anchor), logits);
     const Outline predicted = outline(to_rectangles(box));
     Code sums{};

@@ -1,5 +1,6 @@
 """Loads the C++ and CUDA modules, and calls into them."""
 
+import functools
 import importlib
 import os
 from types import ModuleType
@@ -29,6 +30,7 @@ def instruction_sets() -> list[str]:
     return names[: names.index(best) + 1 if best in names else 1]
 
 
+@functools.cache  # sources that change later do not end a run
 def load(variant: str) -> ModuleType:
     try:
         module = importlib.import_module(f"yolo_fast._native.{variant}.kernels")
