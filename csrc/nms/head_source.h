@@ -93,11 +93,12 @@ class HeadSource {
   static constexpr int kBoxesAhead = 2;  // a box is up to 64 cache lines
 
   YF_INLINE void prefetch_classes(int64_t image, int32_t box) const {
-    if (gate_is_classes() || !gated_) return;
+    if (gate_is_classes() || !gated_ || fits_cache()) return;
     views_.at(head_, Part::kClasses, place_of(image, box)).prefetch(1, min(classes(), 128));
   }
 
   YF_INLINE void prefetch_box(int64_t image, int32_t index) const {
+    if (fits_cache()) return;
     views_.at(head_, Part::kBox, place_of(image, index)).prefetch(1, 4 * max(head_.reg_max, 1));
   }
 
@@ -111,6 +112,10 @@ class HeadSource {
     }
     YF_INLINE OneCell moved(int64_t cells, int64_t channels) const { return {at.moved(cells, channels)}; }
   };
+
+  YF_INLINE bool fits_cache() const {
+    return 1.0f * head_.batch * boxes() * (4.0f * head_.reg_max + 5 + classes()) < 1 << 17;
+  }
 
   YF_INLINE bool is_objectness_alone() const { return head_.kind == Kind::kV5 && classes() == 1; }
 
