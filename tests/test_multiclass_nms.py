@@ -87,7 +87,7 @@ def test_a_worked_example(run):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_layouts_and_types(check, is_fast, layout, dtype):
-    for count, classes in [(2210, 1), (333, 3), (200, 80), (70, 131)] if is_fast else [(72, 20)]:
+    for count, classes in [(2210, 1), (333, 3), (590, 80), (70, 131)] if is_fast else [(72, 20)]:
         boxes, scores = batch(2 if is_fast else 1, count, classes, seed=count)
         for multi_label in (False, True):
             assert check(boxes.to(dtype), scores.to(dtype), layout, multi_label=multi_label).counts.min() > 0

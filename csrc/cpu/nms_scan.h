@@ -25,13 +25,15 @@ class Scan {
         rate_run();
       } else if (gate_.box_stride == gate_.channels && (one || gate_.channel_stride == 1)) {
         direct ? offer_run(rows(), id(0), 1) : rate_rows();
+      } else if (gate_.box_stride == 1 && gate_.count < kLeastPlane) {
+        rate_strided();
       } else if (gate_.box_stride == 1 && direct) {
         for (int32_t k = 0; k < gate_.channels; ++k) {
           if (list_.allows(k)) offer_run(plane(k), id(0) + k, gate_.channels);
         }
       } else if (gate_.box_stride == 1) {
         offer_best_of_planes();
-      } else if (gate_.channel_stride == 1 && gate_.channels >= kLanes) {
+      } else if (gate_.channel_stride < gate_.box_stride && gate_.channels >= kLanes) {
         rate_spaced_rows();
       } else {
         rate_strided();
@@ -42,6 +44,7 @@ class Scan {
 
  private:
   static constexpr int kBlock = Sieve::kBlock;
+  static constexpr int kLeastPlane = 512;  // boxes; a shorter run does not repay starting a sieve
 
   int32_t id(int32_t box) const { return (first_ + box) * source_.classes(); }
 
@@ -183,13 +186,14 @@ class Scan {
     }
   }
 
-  // Each box's gate is contiguous, with something else between one and the next.
-  void rate_spaced_rows() {
+  // Each box's gate is a row, with something else between one and the next.
+  __attribute__((noinline)) void rate_spaced_rows() {
     const Gate gate = gate_;
     for (int32_t box = 0; box < gate.count; ++box) {
       const float bar = gate_bar(id(box));
       const auto above = [&](int64_t k) {
-        return load(gate.data, gate.offset + box * gate.box_stride + k, 1, first_lanes(kLanes)) > bar;
+        return load(gate.data, gate.offset + box * gate.box_stride + k * gate.channel_stride,
+                    gate.channel_stride, first_lanes(kLanes)) > bar;
       };
       Mask open = above(gate.channels - kLanes);
       for (int64_t k = 0; k < gate.channels - kLanes; k += kLanes) open |= above(k);
