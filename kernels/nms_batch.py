@@ -13,6 +13,7 @@ from yolo_fast.kernels.nms_tile import (
     TILE,
     Boxes,
     Strided,
+    as_row,
     load_boxes,
     load_float,
     make_key,
@@ -89,12 +90,13 @@ def _append(
     if allowed_ptr is not None:
         label = tl.broadcast_to(label, passing.shape)
         passing &= ((tl.load(allowed_ptr + label // 64, passing, other=0) >> (label % 64)) & 1) != 0
-    per_box = tl.sum(passing.to(tl.int32), 1)
-    total = tl.sum(per_box)
+    total = tl.sum(passing.to(tl.int32))
     if total > 0:
-        start = tl.atomic_add(counter_ptr, total, sem="relaxed") + tl.cumsum(per_box, 0) - per_box
-        place = start[:, None] + tl.cumsum(passing.to(tl.int32), 1) - 1
-        tl.store(keys_ptr + place, make_key(score, box * classes + label), passing)
+        start = tl.atomic_add(counter_ptr, total, sem="relaxed")
+        chosen = tl.ravel(passing.to(tl.int32)) != 0  # Triton 3.6 cannot compile a scan of a [boxes, 1] tile
+        tl.store(
+            keys_ptr + start + place_among(chosen), tl.ravel(make_key(score, box * classes + label)), chosen
+        )
 
 
 @triton.jit
@@ -259,12 +261,13 @@ def _suppress_image(
             index, label = (number // classes).to(tl.int64), number % classes
             x1_ptr = boxes.start + image * boxes.image + index * boxes.box
             own = load_boxes(x1_ptr, boxes.channel, label & group_mask, alive)
+            row = as_row(own)
             earlier = count * 0
             while earlier < kept:
                 at = start + earlier + tl.arange(0, STEP)
                 known = at < start + kept
                 group = tl.load(found.labels + at, known, other=0).to(tl.int32) & group_mask
-                alive &= spared(load_boxes(found.boxes + 4 * at, 1, group, known), own, threshold)
+                alive &= spared(load_boxes(found.boxes + 4 * at, 1, group, known), row, threshold)
                 earlier += STEP
 
             stands = settle(threats(own, alive, threshold), alive)

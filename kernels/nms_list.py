@@ -14,6 +14,7 @@ from yolo_fast.kernels.nms_tile import (
     TILE,
     Boxes,
     Strided,
+    as_row,
     load_boxes,
     load_float,
     make_key,
@@ -83,7 +84,7 @@ def _suppress_tiles(
     alive = ticket * TILE + lane < count
     index = number_of(tl.load(keys_ptr + ticket * TILE + lane, alive, other=0)).to(tl.int64)
     own = _load(boxes, groups_ptr, group_stride, index, alive)
-    words = threats(own, alive, threshold)
+    words, row = threats(own, alive, threshold), as_row(own)
 
     progress = ticket * 0
     while (progress >> 32) < ticket:
@@ -93,7 +94,7 @@ def _suppress_tiles(
             at = first + tl.arange(0, STEP)
             known = at < (progress & 0xFFFFFFFF)
             earlier = tl.load(keep_ptr + at, known, other=0, volatile=True)
-            alive &= spared(_load(boxes, groups_ptr, group_stride, earlier, known), own, threshold)
+            alive &= spared(_load(boxes, groups_ptr, group_stride, earlier, known), row, threshold)
             first += STEP
 
     stands = settle(words, alive)

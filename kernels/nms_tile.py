@@ -75,21 +75,29 @@ def load_boxes(x1_ptr: tl.tensor, stride: tl.tensor, group: tl.tensor, mask: tl.
 
 
 @triton.jit
+def as_row(boxes: Boxes) -> Boxes:
+    """``[1, TILE]``. Call it outside the loops that use it, or Triton 3.6 fails to compile them."""
+    return Boxes(
+        boxes.x1[None, :], boxes.y1[None, :], boxes.x2[None, :], boxes.y2[None, :], boxes.group[None, :]
+    )
+
+
+@triton.jit
 def _suppresses(a: Boxes, b: Boxes, threshold: tl.tensor) -> tl.tensor:
-    """``[i, j]``: whether ``a[i]`` would suppress ``b[j]``. Rounded as in torchvision's CPU kernel."""
-    width = tl.minimum(a.x2[:, None], b.x2[None, :]) - tl.maximum(a.x1[:, None], b.x1[None, :])
-    height = tl.minimum(a.y2[:, None], b.y2[None, :]) - tl.maximum(a.y1[:, None], b.y1[None, :])
-    meets = (width > 0) & (height > 0) & (a.group[:, None] == b.group[None, :])
+    """``[i, j]``: whether ``a[i]`` would suppress ``b[0, j]``. Rounded as in torchvision's CPU kernel."""
+    width = tl.minimum(a.x2[:, None], b.x2) - tl.maximum(a.x1[:, None], b.x1)
+    height = tl.minimum(a.y2[:, None], b.y2) - tl.maximum(a.y1[:, None], b.y1)
+    meets = (width > 0) & (height > 0) & (a.group[:, None] == b.group)
     shared = width * height
-    areas = ((a.x2 - a.x1) * (a.y2 - a.y1))[:, None] + ((b.x2 - b.x1) * (b.y2 - b.y1))[None, :]
+    areas = ((a.x2 - a.x1) * (a.y2 - a.y1))[:, None] + (b.x2 - b.x1) * (b.y2 - b.y1)
     # Zeros would take the division's slow path, so pairs that do not meet divide ones.
     return meets & (tl.div_rn(tl.where(meets, shared, 1.0), tl.where(meets, areas - shared, 1.0)) > threshold)
 
 
 @triton.jit
-def spared(kept: Boxes, boxes: Boxes, threshold: tl.tensor) -> tl.tensor:
-    """Which of ``boxes`` none of the ``STEP`` in ``kept`` suppresses."""
-    return tl.max(_suppresses(kept, boxes, threshold).to(tl.int32), 0) == 0
+def spared(kept: Boxes, row: Boxes, threshold: tl.tensor) -> tl.tensor:
+    """Which of ``row`` none of the ``STEP`` in ``kept`` suppresses."""
+    return tl.max(_suppresses(kept, row, threshold).to(tl.int32), 0) == 0
 
 
 @triton.jit
@@ -97,7 +105,7 @@ def threats(boxes: Boxes, alive: tl.tensor, threshold: tl.tensor) -> tl.tensor:
     """Bit i of ``[w, j]``: candidate ``w * STEP + i`` comes before candidate j, and would suppress it."""
     words = tl.zeros([TILE // STEP, TILE], tl.int32)
     last = tl.max(tl.where(alive, tl.arange(0, TILE), 0))
-    number = last * 0
+    number, row = last * 0, as_row(boxes)
     while number * STEP < last:
         rows = number * STEP + tl.arange(0, STEP)
         earlier = Boxes(
@@ -107,7 +115,7 @@ def threats(boxes: Boxes, alive: tl.tensor, threshold: tl.tensor) -> tl.tensor:
             tl.gather(boxes.y2, rows, 0),
             tl.gather(boxes.group, rows, 0),
         )
-        edges = _suppresses(earlier, boxes, threshold) & (rows[:, None] < tl.arange(0, TILE)[None, :])
+        edges = _suppresses(earlier, row, threshold) & (rows[:, None] < tl.arange(0, TILE)[None, :])
         word = tl.sum(edges.to(tl.int32) << tl.arange(0, STEP)[:, None], 0)
         words = tl.where(tl.arange(0, TILE // STEP)[:, None] == number, word[None, :], words)
         number += 1

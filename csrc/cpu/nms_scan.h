@@ -195,6 +195,10 @@ class Scan {
         return load(gate.data, gate.offset + box * gate.box_stride + k * gate.channel_stride,
                     gate.channel_stride, first_lanes(kLanes)) > bar;
       };
+      if (gate.channel_stride != 1) {
+        prefetch(gate.data, gate.offset + (box + int64_t{4}) * gate.box_stride, gate.channel_stride,
+                 gate.channels);
+      }
       Mask open = above(gate.channels - kLanes);
       for (int64_t k = 0; k < gate.channels - kLanes; k += kLanes) open |= above(k);
       if (any(open)) rate(box);
