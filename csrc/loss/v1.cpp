@@ -156,10 +156,11 @@ void v1_loss(P& pass) {
   pass.status = cells.objects.status;
   const Spans spans(head, {&pass.pred, &encoded, pass.grads});
   const int64_t objects_each = head.encoded ? 2 : cells.objects.count / max(spans.count(), int64_t{1});
-  // About half the true time: at batch 64 a second thread saves less than handing it the data costs.
-  const int64_t cost = spans.cost(0.5) + min(objects_each, int64_t{head.boxes}) * (30 + head.num_classes / 8);
   pass.reserve(spans.count());
-  pass.run(spans.count(), cost, V1Terms{head, pass.pred, encoded, spans, cells});
+  pass.run(
+      spans.count(),
+      spans.cost(P::kForward ? 1 : 3) + min(objects_each, int64_t{head.boxes}) * (80 + head.num_classes / 4),
+      V1Terms{head, pass.pred, encoded, spans, cells});
 }
 
 template void v1_loss(Forward&);
