@@ -19,29 +19,25 @@ Slots claim_slots(Device& device, const Head& head, const Tensor& rows, Groups* 
 
 const int32_t* anchored_encode(Device& device, const Head& head, const Tensor& rows, const Views& encoded) {
   const Slots slots = claim_slots(device, head, rows, nullptr);
-  const Spans spans(head, {&encoded});
-  const int64_t objects_each = slots.objects.count / max(spans.count(), int64_t{1});
   device.teams(
-      spans.count(), spans.cost(0.2) + 100 * objects_each, YF_TASK(int64_t task) {
-        const Span span = spans.at(head, task);
-        const int level = span.place.level;
-        for (int32_t i = 0; i < span.count; i += kLanes) {
-          const Ints chains = load(slots.chains + span.box + i, first_lanes(span.count - i));
-          const Mask positive = chains > 0;
-          if (!any(positive)) continue;
-          const Ints winners = slots.winners(level, chains);
-          const Cells cells = cells_from(head.levels[level], span.cell + i);
-          const Code code =
-              anchored_code(head, span.place, cells, slots.objects.boxes(winners - 1, positive));
-          const Cursor slot = encoded.at(head, Part::kBox, span.place).moved(i);
-          const Floats values[] = {code.x, code.y, code.w, code.h, splat(1.0f)};
-          for (int64_t channel = 0; channel < 5; ++channel) slot.store(channel, positive, values[channel]);
-          each_lane(positive, [&](int lane) {
-            slots.each_label(head, level, own(chains, lane), own(winners, lane), [&](int32_t label) {
-              put(slot.data, slot.moved(lane, 5 + label).offset, 1.0f);
-            });
-          });
-        }
+      slots.objects.count, 50, YF_TASK(int64_t row) {
+        const Object object = slots.objects.at(row);
+        if (object.image < 0) return;
+        each_slot_of(head, object, [&](Place place) {
+          const int32_t chain = slots.chains[box_number(head, place)];
+          if (chain != row + 1) return;  // the row that starts a chain writes for all of it
+          const int32_t winner =
+              slots.next(place.level)[row] ? at_lane(slots.winners(place.level, splat(chain)), 0) : chain;
+          const Cells cell{splat(to_float(place.column)), splat(to_float(place.row))};
+          const Code code = anchored_code(head, place, cell, in_every_lane(slots.objects.at(winner - 1)));
+          const Floats values[] = {code.x, code.y, code.w, code.h};
+          Floats fields = splat(1.0f);
+          for (int i = 0; i < 4; ++i) fields = select(lane_index() == i, values[i], fields);
+          const Cursor slot = encoded.at(head, Part::kBox, place).turned(0);
+          slot.store(0, first_lanes(5), fields);
+          slots.each_label(head, place.level, chain, winner,
+                           [&](int32_t label) { slot.store(5 + label, first_lanes(1), splat(1.0f)); });
+        });
       });
   return slots.objects.status;
 }

@@ -19,6 +19,21 @@ YF_INLINE int best_anchor(const Head& head, float w, float h) {
   return best;
 }
 
+// Calls visit(place) for the object's cell on every level that has its best anchor.
+template <class Visit>
+YF_INLINE void each_slot_of(const Head& head, const Object& object, Visit visit) {
+  const int best = best_anchor(head, object.w * head.width, object.h * head.height);
+  for (int i = 0; i < head.level_count; ++i) {
+    const Level& level = head.levels[i];
+    int found = -1;
+    for (int anchor = 0; anchor < level.anchors; ++anchor)
+      found = level.mask[anchor] == best ? anchor : found;
+    if (found < 0) continue;
+    visit(Place{object.image, i, found, nearest_cell(object.y * to_float(level.rows), level.rows),
+                nearest_cell(object.x * to_float(level.columns), level.columns)});
+  }
+}
+
 // Each slot's claims form a chain, in no stated order.
 struct Slots {
   Objects objects;
@@ -29,17 +44,11 @@ struct Slots {
   YF_INLINE int32_t* next(int level) const { return nexts + int64_t{level} * objects.count; }
 
   YF_INLINE void claim(const Head& head, int32_t row, const Object& object) const {
-    const int best = best_anchor(head, object.w * head.width, object.h * head.height);
-    for (int i = 0; i < head.level_count; ++i) {
-      const Level& level = head.levels[i];
-      for (int anchor = 0; anchor < level.anchors; ++anchor) {
-        if (level.mask[anchor] != best) continue;
-        const Place place{object.image, i, anchor, nearest_cell(object.y * to_float(level.rows), level.rows),
-                          nearest_cell(object.x * to_float(level.columns), level.columns)};
-        next(i)[row] = atomic_exchange(chains + box_number(head, place), row + 1);
-        if (next(i)[row]) atomic_add(objects.status + kDropped, 1);
-      }
-    }
+    each_slot_of(head, object, [&](Place place) {
+      int32_t& earlier = next(place.level)[row];
+      earlier = atomic_exchange(chains + box_number(head, place), row + 1);
+      if (earlier) atomic_add(objects.status + kDropped, 1);
+    });
   }
 
   // The link of each chain's last row, which sets the box.
