@@ -30,13 +30,13 @@ const int32_t* anchored_encode(Device& device, const Head& head, const Tensor& r
               slots.next(place.level)[row] ? at_lane(slots.winners(place.level, splat(chain)), 0) : chain;
           const Cells cell{splat(to_float(place.column)), splat(to_float(place.row))};
           const Code code = anchored_code(head, place, cell, in_every_lane(slots.objects.at(winner - 1)));
-          const Floats values[] = {code.x, code.y, code.w, code.h};
-          Floats fields = splat(1.0f);
-          for (int i = 0; i < 4; ++i) fields = select(lane_index() == i, values[i], fields);
+          const Ints lane = lane_index();
           const Cursor slot = encoded.at(head, Part::kBox, place).turned(0);
-          slot.store(0, first_lanes(5), fields);
-          slots.each_label(head, place.level, chain, winner,
-                           [&](int32_t label) { slot.store(5 + label, first_lanes(1), splat(1.0f)); });
+          slot.store(0, first_lanes(4),
+                     select(lane < 2, select(lane == 0, code.x, code.y), select(lane == 2, code.w, code.h)));
+          const auto set = [&](int64_t channel) { slot.store(channel, first_lanes(1), splat(1.0f)); };
+          set(4);
+          slots.each_label(head, place.level, chain, winner, [&](int32_t label) { set(5 + label); });
         });
       });
   return slots.objects.status;
