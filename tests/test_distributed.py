@@ -1,10 +1,12 @@
 """Training in two CPU processes on loopback. ``torchrun`` runs this file as their program."""
 
+import contextlib
 import math
 import os
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -24,6 +26,15 @@ def gradients(dataset, here):
         patch.setattr(optimiser, "MAX_GRADIENT_NORM", math.inf)  # clipping would hide a wrong scale
         next(trainer(dataset, network, here, schedule="paper").steps(0))
     return [parameter.grad for parameter in network.parameters()]
+
+
+def gloo_threads_end(seconds):
+    for _ in range(100 * seconds + 1):
+        with contextlib.suppress(OSError):  # a thread may end while it is read
+            if not any("gloo" in path.read_text() for path in Path("/proc/self/task").glob("*/comm")):
+                return True
+        time.sleep(0.01)
+    return False
 
 
 def work(data, out):
@@ -48,6 +59,8 @@ def work(data, out):
         detector = training.load_detector(out / "run/best.pt", device="cpu")
         results |= {"report": training.evaluate(detector, dataset, "val"), "seen": seen}
         torch.save(results, out / f"{here.rank}.pt")
+        assert not gloo_threads_end(0)
+    assert gloo_threads_end(10)  # one that outlives the interpreter can abort the process
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")

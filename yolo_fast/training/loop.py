@@ -125,6 +125,8 @@ class Trainer:
                 f"To go on from the last saved epoch: yolo-fast {self.task.job} --resume --out {out}"
             )
             raise
+        finally:
+            self._module = self.network  # lets the process group go
         machine.on_leader(lambda: self._plot(out))
         return history
 

@@ -1,5 +1,7 @@
 """Where a run happens: its device and precision, and the other processes under ``torchrun``."""
 
+import gc
+import importlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -111,6 +113,9 @@ def joined(device: str | torch.device | None, workers: int | None, quiet: bool) 
         torch.cuda.set_device(alone.device)
     is_ours = not distributed.is_initialized()
     if is_ours:
+        # Gloo's threads end when nothing refers to their group, and one that outlives the interpreter can
+        # abort the process. Imported later, by an optimiser, this would keep the group as a default argument.
+        importlib.import_module("torch.distributed.nn")
         distributed.init_process_group("cpu:gloo,cuda:nccl" if alone.device.type == "cuda" else "gloo")
     try:
         yield Machine(
@@ -118,4 +123,5 @@ def joined(device: str | torch.device | None, workers: int | None, quiet: bool) 
         )
     finally:
         if is_ours:
+            gc.collect()  # DDP refers to the group too
             distributed.destroy_process_group()
