@@ -1,5 +1,6 @@
 """``accelerate`` in real, short Ultralytics runs."""
 
+import atexit
 import datetime
 import functools
 import os
@@ -144,6 +145,7 @@ def test_two_processes_train_with_our_loss_though_one_has_no_boxes(images, tmp_p
                 "batches": batches,
             }
             torch.save(report, tmp_path / f"{torch.distributed.get_rank()}.pt")
+            atexit.register(os._exit, 0)  # Gloo's threads can abort an interpreter that is shutting down
 
     model, labels = accelerate(YOLO("yolo26n.yaml")), make_rows(1, 3, 80)[:, 1:].split([3, 0, 0, 0])
     batches = hosts.also_ask_the_host(model)
