@@ -34,7 +34,7 @@ def write_for_ultralytics(dataset, root):
 
 def main(data, epochs=45):
     threads, dataset = torch.get_num_threads(), load_dataset(data)
-    runpy.run_path(Path(__file__).parents[1] / "tests/offline.py")["set_up"]()
+    runpy.run_path(Path(__file__).parents[1] / "tests/support/offline.py")["set_up"]()
     from ultralytics import YOLO
 
     with tempfile.TemporaryDirectory() as folder:

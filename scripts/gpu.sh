@@ -43,13 +43,13 @@ step check 40 python -m yolo_fast check
 # The rivals take minutes to compile one after another, so torch.compile's cache is filled meanwhile.
 timeout 215 python -m pytest -q benchmarks --benchmark-disable -n 6 -k 'cuda and compile' >/dev/null 2>&1 &
 
-ops=(tests/test_{loss*,encode,*nms*,detect,backends}.py)
+ops=(tests/ops tests/backends)
 step tests 150 python -m pytest -q -n auto --maxprocesses 10 "${ops[@]}" \
   -k 'cuda or triton or backends'
 
 # Without torch's cache each tensor is an allocation of its own, so memcheck sees an overrun.
 step sanitizer 70 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 xargs -L 1 -P 4 compute-sanitizer --error-exitcode 1 <<END
---tool memcheck python -m pytest -q tests/test_loss_hard_cases.py -k cuda
+--tool memcheck python -m pytest -q tests/ops/test_loss_hard_cases.py -k cuda
 --tool memcheck python -m yolo_fast check
 --tool racecheck python -m yolo_fast check
 --tool synccheck python -m yolo_fast check

@@ -4,7 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "tensor.h"
+#include "platform/tensor.h"
 
 namespace pybind11::detail {
 

@@ -1,4 +1,4 @@
 // A file of its own, so that a new hash recompiles nothing else.
-#include "tensor.h"
+#include "platform/tensor.h"
 
 const char* const yf::kSourceHash = YF_SOURCE_HASH;

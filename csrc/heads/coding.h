@@ -1,7 +1,7 @@
 // What each head's box channels stand for.
 #pragma once
 
-#include "heads/boxes.h"
+#include "geometry/boxes.h"
 #include "heads/views.h"
 
 namespace yf {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "heads/head.h"
-#include "team.h"
+#include "platform/team.h"
 
 namespace yf {
 

@@ -1,6 +1,6 @@
 // The losses of YOLOv2, YOLO9000 and YOLOv3. Forward saves a verdict on each slot's overlap with the objects.
+#include "assign/slots.h"
 #include "loss/errors.h"
-#include "loss/slots.h"
 
 namespace yf {
 namespace {

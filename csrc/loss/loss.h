@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "heads/head.h"
-#include "tensor.h"
+#include "platform/tensor.h"
 
 namespace yf {
 

@@ -1,5 +1,5 @@
 // YOLOv5. An entry is an object at one anchor and one of up to five cells; every entry of a slot counts.
-#include "loss/ciou.h"
+#include "geometry/ciou.h"
 #include "loss/errors.h"
 
 namespace yf {

@@ -1,5 +1,5 @@
 // The loss of YOLOv8, 11 and 26. One pass treats every score as background; a second adds the owned points.
-#include "loss/aligned.h"
+#include "assign/task_aligned.h"
 #include "loss/errors.h"
 
 namespace yf {

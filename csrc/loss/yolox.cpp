@@ -1,7 +1,7 @@
 // The loss of YOLOX.
-#include "loss/ciou.h"
+#include "assign/simota.h"
+#include "geometry/ciou.h"
 #include "loss/errors.h"
-#include "loss/simota.h"
 
 namespace yf {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "heads/head.h"
-#include "tensor.h"
+#include "platform/tensor.h"
 
 namespace yf::nms {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "nms/api.h"
-#include "team.h"
+#include "platform/team.h"
 
 namespace yf::nms {
 

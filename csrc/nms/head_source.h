@@ -69,9 +69,11 @@ class HeadSource {
     if (head_.softmax) {
       const HeldRow held(row);
       const Softmax softmax(held);
-      return rate_classes(held, box, multi_label, [&](Floats z) { return objectness * softmax(z); }, sink);
+      return rate_classes(
+          held, box, multi_label, [&](Floats z) { return objectness * softmax(z); }, sink);
     }
-    rate_classes(row, box, multi_label, [=](Floats z) { return objectness * sigmoid(z); }, sink);
+    rate_classes(
+        row, box, multi_label, [=](Floats z) { return objectness * sigmoid(z); }, sink);
   }
 
   // Uses no other lane, so on a GPU each thread may ask for a box of its own.
@@ -148,7 +150,9 @@ class HeadSource {
   template <class Sink>
   YF_INLINE void rate_v1(Place place, const ClassRow& row, int32_t box, bool multi_label, Sink& sink) const {
     const float confidence = raw_objectness(place);
-    if (multi_label) return rate_classes(row, box, true, [=](Floats p) { return confidence * p; }, sink);
+    if (multi_label)
+      return rate_classes(
+          row, box, true, [=](Floats p) { return confidence * p; }, sink);
     for (Place rival = place; ++rival.anchor < head_.levels[0].anchors;) {
       if (raw_objectness(rival) > confidence) return;
     }

@@ -115,7 +115,8 @@ class ScoreSource {
   template <class Sink>
   YF_INLINE void rate(int64_t image, int32_t box, bool multi_label, Sink& sink) const {
     const ClassRow row{scores_.data, gate(image, box).offset, scores_.stride[2], classes()};
-    rate_classes(row, box, multi_label, [](Floats raw) { return raw; }, sink);
+    rate_classes(
+        row, box, multi_label, [](Floats raw) { return raw; }, sink);
   }
 
   YF_INLINE Box box(int64_t image, int32_t index) const {

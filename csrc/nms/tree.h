@@ -2,8 +2,8 @@
 #pragma once
 
 #include "heads/head.h"
-#include "maths.h"
 #include "nms/source.h"
+#include "platform/maths.h"
 
 namespace yf::nms {
 

@@ -38,7 +38,7 @@ def load(variant: str) -> ModuleType:
         raise Unavailable(f"the {variant} module was not built; `pip install -v` shows why") from error
     except ImportError as error:
         raise Unavailable(f"the {variant} module does not load: {error}") from error
-    if (sources.CSRC / "tensor.h").exists() and module.source_hash != sources.source_hash():
+    if (sources.CSRC / "platform").exists() and module.source_hash != sources.source_hash():
         raise RuntimeError(
             f"yolo_fast's kernels were built from other sources than those in {sources.CSRC}. "
             f"Rebuild them: pip install -e {sources.CSRC.parent}"

@@ -21,15 +21,15 @@ def binding_sources() -> list[Path]:
 
 
 def kernel_sources(device: str) -> list[Path]:
-    """What is compiled for ``"cpu"`` or ``"cuda"``: that folder, and all that belongs to neither."""
+    """What is compiled for ``"cpu"`` or ``"cuda"``: its folders, and all that belongs to neither."""
     files = sorted(path for path in CSRC.rglob("*") if path.suffix in (".cpp", ".cu"))
     others = {"bindings", "cpu", "cuda"} - {device}
-    return [path for path in files if path.relative_to(CSRC).parts[0] not in others]
+    return [path for path in files if others.isdisjoint(path.relative_to(CSRC).parts)]
 
 
 def include_flags(device: str) -> list[str]:
     """These decide which device.h and lanes.h the shared sources get."""
-    return [f"-I{CSRC}", f"-I{CSRC / device}"]
+    return [f"-I{CSRC}", f"-I{CSRC / 'platform' / device}"]
 
 
 def source_hash() -> str:

@@ -1,0 +1,113 @@
+// Elementary functions of a float or of Floats, within a few units in the last place. NaN gives NaN.
+// They are truncated Taylor series on a reduced range, and the CPU and the GPU run the same ones.
+#pragma once
+
+#include "platform/team.h"
+
+namespace yf {
+
+// `value` in every lane of an F.
+template <class F>
+YF_INLINE F filled(float value) {
+  return value - F{};
+}
+
+// c0 + c1 x + c2 x^2 + ..., by Horner's rule on pairs of terms, which halves the chain of dependent steps.
+template <class F, class... Rest>
+YF_INLINE F polynomial(F x, float c0, float c1, Rest... rest) {
+  const F pair = multiply_add(filled<F>(c1), x, filled<F>(c0));
+  if constexpr (sizeof...(rest) == 0) {
+    return pair;
+  } else if constexpr (sizeof...(rest) == 1) {
+    return multiply_add(filled<F>(rest...), x * x, pair);
+  } else {
+    return multiply_add(polynomial(x, rest...), x * x, pair);
+  }
+}
+
+template <class F>
+YF_INLINE F square(F x) {
+  return x * x;
+}
+
+// ln 2 in two parts; the first times any exponent is exact.
+constexpr float kLn2High = 0x1.62ep-1f, kLn2Low = 0x1.0bfbe8p-15f;
+
+// For x up to 88. Results that would be subnormal, which are slow, are 0.
+template <class F>
+YF_INLINE F exp(F x) {
+  constexpr float kRound = 0x1.8p23f + 127.0f;  // adding it leaves round(y) + 127 in the low bits
+  const F shifted = multiply_add(x, filled<F>(1.44269504f), filled<F>(kRound));
+  const F n = shifted - kRound;
+  const F r = multiply_add(n, filled<F>(-kLn2Low), multiply_add(n, filled<F>(-kLn2High), x));
+  const F e = polynomial(r, 1.0f, 1.0f, 1.0f / 2, 1.0f / 6, 1.0f / 24, 1.0f / 120, 1.0f / 720, 1.0f / 5040);
+  return select(x < -87.0f, 0.0f, e * from_bits((to_bits(shifted) & 0xff) << 23));
+}
+
+// ln(1 + x) = 2 atanh(x / (2 + x)), for x from -1/2 to 1.
+template <class F>
+YF_INLINE F log1p_near_zero(F x) {
+  const F s = x / (2.0f + x);
+  return s * polynomial(s * s, 2.0f, 2.0f / 3, 2.0f / 5, 2.0f / 7, 2.0f / 9, 2.0f / 11, 2.0f / 13);
+}
+
+// For x of 0 or more.
+template <class F>
+YF_INLINE F log(F x) {
+  const auto tiny = x < 0x1p-126f;
+  const auto bits = to_bits(abs(select(tiny, x * 0x1p24f, x)));
+  const auto exponent = (bits - 0x3f3504f3) >> 23;  // leaves a mantissa from sqrt(1/2) to sqrt(2)
+  const F mantissa = from_bits(bits - exponent * (1 << 23));
+  const F n = to_float(exponent) - select(tiny, 24.0f, filled<F>(0.0f));
+  const F result = n * kLn2High + (log1p_near_zero(mantissa - 1.0f) + n * kLn2Low);
+  return select(x == 0.0f, -kInfinity, select(x < kInfinity, result, x));
+}
+
+// x to the power p, for x from 0 to 1 and p of 0 or more.
+template <class F>
+YF_INLINE F power(F x, float p) {
+  if (p == 0.5f) return sqrt(x);
+  if (p == 6.0f) return square(x * x * x);
+  if (p == 2.0f) return x * x;
+  if (p == 1.0f) return x;
+  return p == 0.0f ? filled<F>(1.0f) : exp(p * log(x));
+}
+
+template <class F>
+YF_INLINE F sigmoid(F z) {
+  const F e = exp(-abs(z));
+  return select(z < 0.0f, e, 1.0f) / (1.0f + e);
+}
+
+// ln(1 + e^z), whose derivative is sigmoid(z).
+template <class F>
+YF_INLINE F softplus(F z) {
+  return max(z, 0.0f) + log1p_near_zero(exp(-abs(z)));
+}
+
+// The sum of four softplus, with one logarithm: (1 + a)(1 + b) is 1 + (a + b + ab), which keeps small values.
+YF_INLINE Floats sum_of_softplus(const Wide& z) {
+  const auto join = [](Floats a, Floats b) { return multiply_add(a, b, a + b); };
+  const auto small = [&](int i) { return exp(-abs(z.part[i])); };
+  const auto large = [&](int i) { return max(z.part[i], 0.0f); };
+  const Floats excess = join(join(small(0), small(1)), join(small(2), small(3)));
+  const Ints halvings = (to_bits(1.0f + excess) >> 23) - 127;
+  const Floats scale = from_bits((127 - (halvings & 7)) << 23);  // the mask keeps a NaN's exponent in range
+  const Floats rest = log1p_near_zero(multiply_add(excess, scale, scale - 1.0f));
+  return (large(0) + large(1)) + (large(2) + large(3)) + (rest + to_float(halvings) * (kLn2High + kLn2Low));
+}
+
+// atan(y / x)
+template <class F>
+YF_INLINE F atan_ratio(F y, F x) {
+  constexpr float kTanEighth = 0.41421356f, kQuarter = 0.78539816f;
+  const F a = abs(y), b = abs(x);
+  const auto low = a <= b * kTanEighth, high = b <= a * kTanEighth;
+  const F t = select(low, a, select(high, -b, a - b)) / select(low, b, select(high, a, a + b));
+  const F series = polynomial(t * t, 1.0f, -1.0f / 3, 1.0f / 5, -1.0f / 7, 1.0f / 9, -1.0f / 11, 1.0f / 13,
+                              -1.0f / 15, 1.0f / 17);
+  const F angle = t * series + select(low, 0.0f, select(high, 2 * kQuarter, filled<F>(kQuarter)));
+  return select((to_bits(y) ^ to_bits(x)) < 0, -angle, angle);
+}
+
+}  // namespace yf
