@@ -14,7 +14,7 @@ import torch
 
 from yolo_fast.data import load_dataset
 from yolo_fast.data.images import xyxy
-from yolo_fast.training import evaluation, metrics
+from yolo_fast.evaluation import evaluator, metrics
 
 SIZE = 320
 
@@ -46,7 +46,7 @@ def main(data, epochs=45):
         model.train(imgsz=SIZE, epochs=int(epochs), pretrained=False, amp=False, cache="ram", **common)
         seconds = time.monotonic() - start
         own = model.val(split=dataset.held_out, imgsz=SIZE, **common).box.map50
-        samples, options = dataset.split(dataset.held_out), evaluation.NMS_OPTIONS
+        samples, options = dataset.split(dataset.held_out), evaluator.NMS_OPTIONS
         results = model.predict(
             [sample.path for sample in samples],
             imgsz=SIZE,
@@ -55,7 +55,7 @@ def main(data, epochs=45):
             verbose=False,
         )
     boxes = [result.boxes.cpu().numpy() for result in results]
-    found = [metrics.Found(each.xyxy, each.conf, each.cls.astype(int)) for each in boxes]
+    found = [metrics.ImageDetections(each.xyxy, each.conf, each.cls.astype(int)) for each in boxes]
     ours = metrics.mean(metrics.voc_ap(samples, found, len(dataset.names)).all_point)
     print(f"{seconds:.0f} s on {threads} threads: mAP50 {own:.3f} by ultralytics, {ours:.3f} by yolo_fast")
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 from yolo_fast.data import DataError, Sample
 from yolo_fast.data.augment import Augmentation, Scene
-from yolo_fast.data.batches import Loader, Order, Scenes, fitted_canvas, shuffled
+from yolo_fast.data.batches import BatchSpec, Loader, Scenes, fitted_canvas, shuffled
 
 NONE = {field.name: 0 for field in fields(Augmentation)}
 
@@ -63,4 +63,4 @@ def test_the_input_takes_the_shape_of_the_images(sizes, canvas):
 def test_an_image_that_vanishes_is_named_from_a_worker(shapes, tmp_path):
     gone = shapes.split("train")[0]._replace(path=tmp_path / "gone.png")
     with pytest.raises(DataError, match=f"^{tmp_path}/gone.png: not a readable image"):
-        next(Loader(Scenes([gone], (32, 32)), workers=1)([Order([0], (32, 32))]))
+        next(Loader(Scenes([gone], (32, 32)), workers=1)([BatchSpec([0], (32, 32))]))

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from yolo_fast.data import Sample, voc
-from yolo_fast.training import metrics
-from yolo_fast.training.metrics import Found
+from yolo_fast.evaluation import metrics
+from yolo_fast.inference import ImageDetections
 
 
 def sample(boxes, labels=None, difficult=(), crowd=()):
@@ -19,7 +19,7 @@ def sample(boxes, labels=None, difficult=(), crowd=()):
 
 def found(boxes, scores=None, labels=None):
     scores = np.linspace(0.9, 0.5, len(boxes)) if scores is None else np.array(scores, float)
-    return Found(sample(boxes).boxes, scores, sample(boxes, labels).labels)
+    return ImageDetections(sample(boxes).boxes, scores, sample(boxes, labels).labels)
 
 
 def corners(box):

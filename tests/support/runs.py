@@ -4,6 +4,7 @@ import torch
 
 from yolo_fast import YOLOX, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, training
 from yolo_fast.models import Network
+from yolo_fast.models.checkpoint import Checkpoint
 from yolo_fast.models.layers import Conv, Dropout
 from yolo_fast.models.zoo import output
 from yolo_fast.training.detection import Detection
@@ -33,10 +34,10 @@ def train(data, model=None, out=None, **arguments):
     return training.train(data, model, out, **{"device": "cpu", "quiet": True} | usual | arguments)
 
 
-def trainer(dataset, network, machine, backend=None, **options):
-    model = training.checkpoint.Checkpoint("custom", network, dataset.names)
+def trainer(dataset, network, context, backend=None, **options):
+    model = Checkpoint("custom", network, dataset.names)
     options = DetectionOptions(**{"batch_size": 8, "precision": "float32"} | options)
-    return Trainer(Detection(dataset, model, options, machine, backend), machine)
+    return Trainer(Detection(dataset, model, options, context, backend), context)
 
 
 def figures(history):

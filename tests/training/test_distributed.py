@@ -16,7 +16,8 @@ from runs import fail_at, same_weights, tiny, train, trainer
 from yolo_fast import training
 from yolo_fast.data import load_dataset
 from yolo_fast.data.batches import Scenes
-from yolo_fast.training import machine, optimiser
+from yolo_fast.evaluation import distributed
+from yolo_fast.training import optimiser
 
 
 def gradients(dataset, here):
@@ -45,7 +46,7 @@ def work(data, out):
         seen.extend(str(scenes.samples[index].path) for index in order.indices)
         return usual(scenes, order)
 
-    with machine.joined("cpu", 0, True) as here:
+    with distributed.joined("cpu", 0, True) as here:
         results = {"gradients": gradients(dataset, here)}
         results["timed"] = len(train(dataset, tiny(), out / "timed", epochs=None, minutes=0.003).history)
         results["score"] = train(dataset, tiny("v8"), out / "run", epochs=8, learning_rate=0.02).score
@@ -83,7 +84,7 @@ def test_two_processes_act_as_one(shapes, tmp_path):
 
     for results in (first, second):
         torch.testing.assert_close(
-            results["gradients"], gradients(shapes, machine.local("cpu")), rtol=1e-4, atol=1e-5
+            results["gradients"], gradients(shapes, distributed.local("cpu")), rtol=1e-4, atol=1e-5
         )
     assert same_weights(tmp_path / "cut/last.pt", tmp_path / "run/last.pt")
     assert first["timed"] == second["timed"]

@@ -15,7 +15,9 @@ from runs import HEADS, fail_at, figures, same_weights, tiny, train, trainer
 
 from yolo_fast import models, training
 from yolo_fast.data import write_shapes
-from yolo_fast.training import checkpoint, detection, machine, optimiser
+from yolo_fast.evaluation import distributed
+from yolo_fast.models import checkpoint
+from yolo_fast.training import detection, optimiser
 from yolo_fast.training.options import DetectionOptions, Options
 
 STORED = Path(__file__).parents[1] / "support/checkpoint_v1.pt"
@@ -35,7 +37,7 @@ def test_the_reference_and_the_kernels_train_alike_step_by_step(shapes, head, ba
 
     def run(name):
         network = tiny(head, activation="swish")
-        loop = trainer(shapes, network, machine.local(device, 0), name, schedule="paper", warmup=0)
+        loop = trainer(shapes, network, distributed.local(device, 0), name, schedule="paper", warmup=0)
         with torch.backends.cudnn.flags(enabled=False):  # its convolutions round to TF32
             losses = [terms["loss"] for epoch in range(3) for _, terms in loop.steps(epoch)]
         return torch.stack(losses), network.state_dict()
@@ -157,7 +159,9 @@ def test_minutes_end_a_run_inside_an_epoch(shapes, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_half_precision_follows_float32(shapes, precision):
-    loops = [trainer(shapes, tiny(), machine.local("cpu"), precision=name) for name in (precision, "float32")]
+    loops = [
+        trainer(shapes, tiny(), distributed.local("cpu"), precision=name) for name in (precision, "float32")
+    ]
     half, full = (next(loop.steps(0))[1]["loss"].item() for loop in loops)
     assert half != full
     assert half == pytest.approx(full, rel=0.03)
@@ -165,7 +169,7 @@ def test_half_precision_follows_float32(shapes, precision):
 
 def test_multi_scale_sizes_follow_the_paper(shapes):
     network = tiny("v2")
-    task = trainer(shapes, network, machine.local("cpu"), multi_scale=True).task
+    task = trainer(shapes, network, distributed.local("cpu"), multi_scale=True).task
     sizes = [task.size(step, late=False) for step in range(400)]
     assert set(sizes) == {(side, side) for side in range(40, 73, 8)}
     assert all(len(set(sizes[start : start + 10])) == 1 for start in range(0, 400, 10))
@@ -204,7 +208,7 @@ def test_bad_options_are_named(options):
     "name", ["yolov1-small", "yolov2-tiny", "yolov3-tiny", "yolov8-small", "yolov1-tiny"]
 )
 def test_networks_train_by_name(shapes, name):
-    options, here = DetectionOptions(size=64), machine.local("cpu", quiet=True)
+    options, here = DetectionOptions(size=64), distributed.local("cpu", quiet=True)
     network = detection.first_model(shapes, name, None, options, here).network
     assert (network.head.num_classes, network.image_size) == (3, (64, 64))
     assert max(map(max, getattr(network.head, "anchors", [[0]]))) < 0.4 * 64  # the largest shape
@@ -212,7 +216,9 @@ def test_networks_train_by_name(shapes, name):
 
 
 def first_model(dataset, model, weights, **options):
-    return detection.first_model(dataset, model, weights, DetectionOptions(**options), machine.local("cpu"))
+    return detection.first_model(
+        dataset, model, weights, DetectionOptions(**options), distributed.local("cpu")
+    )
 
 
 def test_a_checkpoint_is_fine_tuned_for_other_classes(shapes, whole_run):

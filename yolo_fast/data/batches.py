@@ -1,4 +1,4 @@
-"""Batches for training and evaluation. Each follows from its ``Order`` alone, whichever process makes it."""
+"""Batches for training and evaluation. Each follows from its ``BatchSpec`` alone, in any process."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +19,7 @@ from yolo_fast.ops import pack_targets
 CACHE_BYTES = 2**30  # of decoded images, for each split
 
 
-class Order(NamedTuple):
+class BatchSpec(NamedTuple):
     """What a batch is to hold."""
 
     indices: Sequence[int]
@@ -33,7 +33,7 @@ class Batch(NamedTuple):
     targets: Tensor  # rows [T, 6], or a classifier's labels [N]
 
 
-Source = torch.utils.data.Dataset[Batch]  # indexed by an Order
+Source = torch.utils.data.Dataset[Batch]  # indexed by a BatchSpec
 
 
 class Scenes(Source):
@@ -52,18 +52,18 @@ class Scenes(Source):
                 self._cache = list(pool.map(self._read, range(len(self.samples))))
         return self
 
-    def __getitem__(self, order: Order) -> Batch:
-        if order.seeds is None or self.augmentation is None:
-            scenes = [self._letterboxed(index, order.size) for index in order.indices]
+    def __getitem__(self, spec: BatchSpec) -> Batch:
+        if spec.seeds is None or self.augmentation is None:
+            scenes = [self._letterboxed(index, spec.size) for index in spec.indices]
         else:
             # Mosaics cut objects and crowd the input, so training ends on whole images.
-            augmentation = replace(self.augmentation, mosaic=0) if order.late else self.augmentation
+            augmentation = replace(self.augmentation, mosaic=0) if spec.late else self.augmentation
             scenes = [
-                self._augmented(index, order.size, augmentation, np.random.default_rng(seed))
-                for index, seed in zip(order.indices, order.seeds, strict=True)
+                self._augmented(index, spec.size, augmentation, np.random.default_rng(seed))
+                for index, seed in zip(spec.indices, spec.seeds, strict=True)
             ]
         images, boxes, labels = zip(*scenes, strict=True)
-        return Batch(stack(images), as_rows(boxes, labels, order.size))
+        return Batch(stack(images), as_rows(boxes, labels, spec.size))
 
     def _read(self, index: int) -> Image.Image:
         return read_fitted(self.samples[index].path, self.canvas)[0]
@@ -92,19 +92,19 @@ class Loader:
     """Makes a source's batches in ``workers`` processes, which last from call to call, or in this one."""
 
     def __init__(self, source: Source, workers: int, pin_memory: bool = False) -> None:
-        self._orders: list[Order] = []
+        self._specs: list[BatchSpec] = []
         self._loader = torch.utils.data.DataLoader(
             _Guarded(source),
             batch_size=None,
-            sampler=self._orders,
+            sampler=self._specs,
             num_workers=workers,
             persistent_workers=workers > 0,
             pin_memory=pin_memory,
             generator=torch.Generator(),  # or it would draw from the generator that dropout uses
         )
 
-    def __call__(self, orders: Iterable[Order]) -> Iterator[Batch]:
-        self._orders[:] = orders
+    def __call__(self, specs: Iterable[BatchSpec]) -> Iterator[Batch]:
+        self._specs[:] = specs
         for batch in self._loader:
             if isinstance(batch, DataError):
                 raise batch
@@ -117,9 +117,9 @@ class _Guarded(torch.utils.data.Dataset[Batch | DataError]):
     def __init__(self, source: Source) -> None:
         self._source = source
 
-    def __getitem__(self, order: Order) -> Batch | DataError:
+    def __getitem__(self, spec: BatchSpec) -> Batch | DataError:
         try:
-            return self._source[order]
+            return self._source[spec]
         except DataError as error:
             return error
 
@@ -129,9 +129,11 @@ def as_rows(boxes: Sequence[np.ndarray], labels: Sequence[np.ndarray], size: tup
     return pack_targets([*map(torch.from_numpy, boxes)], [*map(torch.from_numpy, labels)], size).float()
 
 
-def in_order(indices: Sequence[int], batch_size: int, size: tuple[int, int]) -> list[Order]:
+def in_order(indices: Sequence[int], batch_size: int, size: tuple[int, int]) -> list[BatchSpec]:
     """These images once each, without augmentation."""
-    return [Order(indices[start : start + batch_size], size) for start in range(0, len(indices), batch_size)]
+    return [
+        BatchSpec(indices[start : start + batch_size], size) for start in range(0, len(indices), batch_size)
+    ]
 
 
 def shuffled(count: int, batch_size: int, seed: int, epoch: int) -> np.ndarray:

@@ -10,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 from yolo_fast.data import files as disk
-from yolo_fast.data.batches import Batch, Order, Source
+from yolo_fast.data.batches import Batch, BatchSpec, Source
 from yolo_fast.data.dataset import DataError, clean_name
 from yolo_fast.data.images import read_picture, stack
 from yolo_fast.data.load import draw_validation, refuse_unreadable
@@ -87,18 +87,18 @@ class Crops(Source):
         require("torchvision.transforms.v2", "pretraining")
         self.examples = examples
 
-    def __getitem__(self, order: Order) -> Batch:
+    def __getitem__(self, spec: BatchSpec) -> Batch:
         from torchvision.transforms import v2
 
-        if order.seeds is None:
-            steps = [v2.Resize(max(order.size)), v2.CenterCrop(order.size)]
+        if spec.seeds is None:
+            steps = [v2.Resize(max(spec.size)), v2.CenterCrop(spec.size)]
         else:
-            crop = v2.RandomResizedCrop(order.size, scale=(0.3, 1.0))
+            crop = v2.RandomResizedCrop(spec.size, scale=(0.3, 1.0))
             steps = [crop, v2.RandomHorizontalFlip(), v2.ColorJitter(brightness=0.3, saturation=0.3)]
-        examples, transform, images = [self.examples[i] for i in order.indices], v2.Compose(steps), []
+        examples, transform, images = [self.examples[i] for i in spec.indices], v2.Compose(steps), []
         with torch.random.fork_rng(devices=[]):  # torchvision draws from the global generator
             for position, example in enumerate(examples):
-                if order.seeds is not None:
-                    torch.default_generator.manual_seed(hash(tuple(order.seeds[position])))
-                images.append(transform(read_picture(example.path, 3 * max(order.size)).image))
+                if spec.seeds is not None:
+                    torch.default_generator.manual_seed(hash(tuple(spec.seeds[position])))
+                images.append(transform(read_picture(example.path, 3 * max(spec.size)).image))
         return Batch(stack(images), torch.tensor([example.label for example in examples]))

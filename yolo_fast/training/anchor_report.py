@@ -10,9 +10,9 @@ from torch import Tensor
 from yolo_fast import anchors
 from yolo_fast.data import Dataset, Letterbox, Sample, load_dataset
 from yolo_fast.data.batches import as_rows
+from yolo_fast.evaluation import plots
 from yolo_fast.extras import MissingExtra
 from yolo_fast.heads import YOLOv2
-from yolo_fast.training import pictures
 
 
 def box_rows(samples: Sequence[Sample], size: tuple[int, int]) -> Tensor:
@@ -53,7 +53,7 @@ def report_anchors(
         title = f"{k} anchors, mean best IoU {report['mean_best_iou']:.3f}"
         try:
             clusters = anchors.best_anchors(sizes, fitted)[1]
-            pictures.plot_anchors(sizes.numpy(), clusters.numpy(), fitted.numpy(), title, Path(plot))
+            plots.plot_anchors(sizes.numpy(), clusters.numpy(), fitted.numpy(), title, Path(plot))
             report["plot"] = str(plot)
         except MissingExtra as error:
             warnings.warn(str(error), stacklevel=2)

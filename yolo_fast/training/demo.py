@@ -11,9 +11,10 @@ import torch
 from yolo_fast import ops
 from yolo_fast.data import write_shapes
 from yolo_fast.data.dataset import table
+from yolo_fast.evaluation import distributed
 from yolo_fast.heads import YOLOv1
 from yolo_fast.samples import make_pred, make_rows
-from yolo_fast.training import machine, run_folder
+from yolo_fast.training import run_folder
 from yolo_fast.training.detection import train
 from yolo_fast.training.loop import Result
 
@@ -33,7 +34,7 @@ def demo(
 ) -> Result:
     """Print the speed-ups, then train ``yolov1-small`` on circles, squares and triangles."""
     rows = [["", "reference", "kernel", "speed-up"]]
-    for name, (slow, fast) in time_ops(machine.local(device).device, backend).items():
+    for name, (slow, fast) in time_ops(distributed.local(device).device, backend).items():
         rows.append([name, f"{slow * 1e6:,.0f} us", f"{fast * 1e6:,.0f} us", f"{slow / fast:.1f}x"])
     print(f"YOLOv1's ops on {_BATCH} images, beside the PyTorch reference:\n{table(rows)}", flush=True)
     out = run_folder.new_folder("demo") if out is None else Path(out)

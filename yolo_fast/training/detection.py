@@ -11,15 +11,17 @@ from yolo_fast import backends, ops
 from yolo_fast.data import DataError, Dataset, load_dataset
 from yolo_fast.data.batches import Batch, Scenes
 from yolo_fast.data.dataset import match_names, table
+from yolo_fast.evaluation import distributed, metrics
+from yolo_fast.evaluation.distributed import DistributedContext
+from yolo_fast.evaluation.evaluator import Evaluator
+from yolo_fast.evaluation.report import headline
+from yolo_fast.inference import drawing
+from yolo_fast.inference.detector import Detector, load_detector
 from yolo_fast.models import Network
-from yolo_fast.training import evaluation, metrics, pictures, run_folder
-from yolo_fast.training import machine as machines
-from yolo_fast.training.checkpoint import Checkpoint
-from yolo_fast.training.detector import Detector, load_detector
-from yolo_fast.training.evaluation import Examiner
+from yolo_fast.models.checkpoint import Checkpoint
+from yolo_fast.training import run_folder
 from yolo_fast.training.first_model import first_model
 from yolo_fast.training.loop import Result, Task, Trainer
-from yolo_fast.training.machine import Machine
 from yolo_fast.training.options import DetectionOptions
 from yolo_fast.training.run_folder import BEST, SAMPLES, Row
 
@@ -48,25 +50,25 @@ def train(
     ``model`` is a network's name, a darknet .cfg or a ``Network``, which is copied. ``weights`` is a
     checkpoint, of a detector or a classifier, or a darknet file. ``options`` are in ``DetectionOptions``.
     """
-    with machines.joined(device, workers, quiet) as machine:
+    with distributed.joined(device, workers, quiet) as context:
         start = run_folder.begin(
-            "train", DetectionOptions, data, model, out, resume, overwrite, options, machine
+            "train", DetectionOptions, data, model, out, resume, overwrite, options, context
         )
         dataset = start.data
         if not isinstance(dataset, Dataset):
             dataset = load_dataset(dataset, skip_unreadable=skip_unreadable or resume)
-        machine.say(dataset.summary())
+        context.say(dataset.summary())
         if "val" not in dataset.splits:
             raise DataError(f"{dataset.path}: training needs two or more images with boxes")
-        first = start.last or first_model(dataset, model, weights, start.options, machine)
+        first = start.last or first_model(dataset, model, weights, start.options, context)
         first = first._replace(trained_on=dataset.marks()[:_MARKS])
-        trainer = Trainer(Detection(dataset, first, start.options, machine, backend), machine)
-        folder = machine.on_leader(start.open)
+        trainer = Trainer(Detection(dataset, first, start.options, context, backend), context)
+        folder = context.on_leader(start.open)
         history = trainer.run(folder)
         # Only the leader is sure to see the folder, on several machines.
-        best = machine.on_leader(lambda: load_detector(folder / BEST, device="cpu", backend=backend))
-        best.network.to(machine.device)
-        return Result(folder, history, _report(best, dataset, folder, machine), dataset.held_out)
+        best = context.on_leader(lambda: load_detector(folder / BEST, device="cpu", backend=backend))
+        best.network.to(context.device)
+        return Result(folder, history, _report(best, dataset, folder, context), dataset.held_out)
 
 
 class Detection(Task):
@@ -78,7 +80,7 @@ class Detection(Task):
         dataset: Dataset,
         model: Checkpoint,
         options: DetectionOptions,
-        machine: Machine,
+        context: DistributedContext,
         backend: str | None,
     ) -> None:
         self.model, self.options, self.data_path, self.fingerprint = (
@@ -88,7 +90,7 @@ class Detection(Task):
             dataset.fingerprint(),
         )
         self._detector, self._classes = Detector(model.network, model.names, backend), len(dataset.names)
-        backends.runs_reference(backend, machine.device, double=False)  # raises before any file is written
+        backends.runs_reference(backend, context.device, double=False)  # raises before any file is written
         self._sizes = _input_sizes(model.network) if options.multi_scale else [model.network.image_size]
         to_model = match_names(dataset.names, model.names)
         samples = [sample._replace(labels=to_model[sample.labels]) for sample in dataset.split("train")]
@@ -96,9 +98,9 @@ class Detection(Task):
             Scenes(samples, self._sizes[-1], options.augmentation).preload(),
             len(samples),
         )
-        share = max(1, options.batch_size // machine.processes)
-        self._examiner = Examiner(
-            dataset.split("val"), dataset.names, model.network.image_size, machine, share
+        share = max(1, options.batch_size // context.processes)
+        self._evaluator = Evaluator(
+            dataset.split("val"), dataset.names, model.network.image_size, context, share
         ).preload()
 
     def size(self, step: int, late: bool) -> tuple[int, int]:
@@ -121,7 +123,7 @@ class Detection(Task):
         )
 
     def validate(self, late: bool) -> Row:
-        samples, found = self._examiner.samples, self._examiner.find(self._detector)
+        samples, found = self._evaluator.samples, self._evaluator.find(self._detector)
         return {
             f"val_map{percent}": metrics.mean(
                 metrics.voc_ap(samples, found, self._classes, percent / 100).all_point
@@ -129,7 +131,7 @@ class Detection(Task):
             for percent in (50, 75)
         }
 
-    def merit(self, row: Row) -> tuple[float, ...]:
+    def fitness(self, row: Row) -> tuple[float, ...]:
         return (
             row["val_map50"] + row["val_map75"],
         )  # on easy data mAP50 levels off while the boxes still improve
@@ -148,17 +150,17 @@ def _input_sizes(network: Network) -> list[tuple[int, int]]:
     return [(height, width) for height, width in sizes.tolist()]
 
 
-def _report(best: Detector, dataset: Dataset, out: Path, machine: Machine) -> float:
+def _report(best: Detector, dataset: Dataset, out: Path, context: DistributedContext) -> float:
     """Score the detector as ``evaluate`` would, and draw its first detections."""
     samples = dataset.split(dataset.held_out)
-    found = Examiner(samples, dataset.names, best.network.image_size, machine, 16).find(best)
+    found = Evaluator(samples, dataset.names, best.network.image_size, context, 16).find(best)
     ap = metrics.voc_ap(samples, found, len(dataset.names)).all_point
-    if machine.leads:
+    if context.leads:
         paths = [sample.path for sample in samples[:9]]
-        pictures.sheet(paths, [best(path) for path in paths], best.names).save(out / SAMPLES, quality=90)
+        drawing.sheet(paths, [best(path) for path in paths], best.names).save(out / SAMPLES, quality=90)
     rows = [
         [name, f"{value:.3f}"] for name, value in zip(dataset.names, ap, strict=True) if not np.isnan(value)
     ]
-    machine.say(f"Saved {out / BEST}, with its detections in {out / SAMPLES}\n{table([['', 'AP50'], *rows])}")
-    machine.say(evaluation.headline(metrics.mean(ap), dataset.held_out, len(samples)))
+    context.say(f"Saved {out / BEST}, with its detections in {out / SAMPLES}\n{table([['', 'AP50'], *rows])}")
+    context.say(headline(metrics.mean(ap), dataset.held_out, len(samples)))
     return metrics.mean(ap)

@@ -9,14 +9,13 @@ from yolo_fast import models
 from yolo_fast.anchors import fit_anchors
 from yolo_fast.data import Dataset
 from yolo_fast.data.batches import fitted_canvas
+from yolo_fast.evaluation.distributed import DistributedContext
 from yolo_fast.heads import YOLOv2, YOLOv3, YOLOv5
-from yolo_fast.models import Network
+from yolo_fast.inference.detector import check_size
+from yolo_fast.models import Network, sources
+from yolo_fast.models.checkpoint import Checkpoint
 from yolo_fast.models.layers import Linear
-from yolo_fast.training import sources
 from yolo_fast.training.anchor_report import box_rows
-from yolo_fast.training.checkpoint import Checkpoint
-from yolo_fast.training.detector import check_size
-from yolo_fast.training.machine import Machine
 from yolo_fast.training.options import DEFAULT_MODEL, DetectionOptions
 
 Model = str | Path | Network
@@ -29,7 +28,7 @@ def first_model(
     model: Model | None,
     weights: str | Path | None,
     options: DetectionOptions,
-    machine: Machine,
+    context: DistributedContext,
 ) -> Checkpoint:
     """From ``train``'s arguments."""
     torch.manual_seed(options.seed)
@@ -42,7 +41,7 @@ def first_model(
         return Checkpoint(name, network, dataset.names)
     copied = network.copy_weights(trained.network)
     if trained.names:  # a darknet file does not tell how many layers it filled
-        machine.say(f"{copied} layers start from the weights of {trained.model}.")
+        context.say(f"{copied} layers start from the weights of {trained.model}.")
     # The same classes in another order keep the outputs that were trained for them.
     is_same_task = sorted(trained.names) == sorted(dataset.names)
     return Checkpoint(name, network, trained.names if is_same_task else dataset.names)

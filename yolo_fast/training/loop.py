@@ -13,12 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from yolo_fast.data.batches import Batch, Loader, Order, Source, shuffled
+from yolo_fast.data.batches import Batch, BatchSpec, Loader, Source, shuffled
+from yolo_fast.evaluation import plots
+from yolo_fast.evaluation.distributed import DistributedContext
 from yolo_fast.extras import MissingExtra
-from yolo_fast.training import checkpoint, pictures, run_folder
-from yolo_fast.training.checkpoint import Checkpoint
-from yolo_fast.training.detector import as_input
-from yolo_fast.training.machine import Machine
+from yolo_fast.inference.detector import as_input
+from yolo_fast.models import checkpoint
+from yolo_fast.models.checkpoint import Checkpoint
+from yolo_fast.training import run_folder
 from yolo_fast.training.optimiser import Optimiser
 from yolo_fast.training.options import Options
 from yolo_fast.training.run_folder import BEST, CURVES, LAST, Row
@@ -63,19 +65,19 @@ class Task(ABC):
         """Figures on the validation split. Every process calls it, and gets the same."""
 
     @abstractmethod
-    def merit(self, row: Row) -> tuple[float, ...]:
+    def fitness(self, row: Row) -> tuple[float, ...]:
         """What best.pt has the most of."""
 
 
 class Trainer:
     """Trains ``task.model``, from its training state if it has one."""
 
-    def __init__(self, task: Task, machine: Machine) -> None:
-        self.task, self.machine, self.options = task, machine, task.options
-        if self.options.batch_size % machine.processes:
-            raise ValueError(f"batch_size must be a multiple of the {machine.processes} processes")
-        self.network = task.model.network.to(machine.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.dtype = machine.dtype(self.options.precision)
+    def __init__(self, task: Task, context: DistributedContext) -> None:
+        self.task, self.context, self.options = task, context, task.options
+        if self.options.batch_size % context.processes:
+            raise ValueError(f"batch_size must be a multiple of the {context.processes} processes")
+        self.network = task.model.network.to(context.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.dtype = context.dtype(self.options.precision)
         self.optimiser = Optimiser(self.network, self.options, self.dtype)
         self.history: list[Row] = []
         if state := task.model.training:
@@ -86,35 +88,35 @@ class Trainer:
             self.optimiser.load_state_dict(state["optimiser"])
             self.history = state["history"]
         self._module: nn.Module = self.network
-        if machine.processes > 1:
+        if context.processes > 1:
             self._module = DistributedDataParallel(self.network)
-        self._loader = Loader(task.source, machine.workers, pin_memory=machine.device.type == "cuda")
+        self._loader = Loader(task.source, context.workers, pin_memory=context.device.type == "cuda")
         self._steps = math.ceil(task.count / self.options.batch_size)
         self._origin = 0.0
 
     def run(self, out: Path) -> list[Row]:
         """Train to the end, saving into ``out`` after every epoch."""
-        machine, history = self.machine, self.history
+        context, history = self.context, self.history
         weights = sum(parameter.numel() for parameter in self.network.parameters())
-        machine.say(
+        context.say(
             f"Training {self.task.model.model} ({weights / 1e6:.1f} M weights) at "
-            f"{' x '.join(map(str, self.task.size(0, False)[::-1]))} on {machine.device} in "
+            f"{' x '.join(map(str, self.task.size(0, False)[::-1]))} on {context.device} in "
             f"{str(self.dtype).removeprefix('torch.')}, into {out}"
             + (f", after epoch {len(history)}" if history else "")
         )
-        machine.on_leader(lambda: self._save(out))
+        context.on_leader(lambda: self._save(out))
         reported, progress = -math.inf, history[-1]["progress"] if history else 0.0
         self._origin = monotonic() - (history[-1]["seconds"] if history else 0.0)
         try:
-            with machine.bar("Training", 1, bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}") as bar:
+            with context.bar("Training", 1, bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}") as bar:
                 while progress < 1:
                     row = self._epoch(progress, bar)
                     history.append(row)
-                    machine.on_leader(lambda: self._save(out))
+                    context.on_leader(lambda: self._save(out))
                     progress = row["progress"]
                     if progress >= 1 or row["seconds"] - reported >= _REPORT_SECONDS:
                         reported = row["seconds"]
-                        machine.say(_describe(row))
+                        context.say(_describe(row))
         except Diverged as error:
             raise Diverged(
                 f"{error} in epoch {len(history) + 1}. {out / LAST} holds the weights before it: "
@@ -127,27 +129,27 @@ class Trainer:
             raise
         finally:
             self._module = self.network  # lets the process group go
-        machine.on_leader(lambda: self._plot(out))
+        context.on_leader(lambda: self._plot(out))
         return history
 
     def steps(self, epoch: int, late: bool = False) -> Iterator[tuple[float, dict[str, Tensor]]]:
         """Train for an epoch. Each step gives the share of the run done before it, and its loss and terms."""
-        options, machine, first = self.options, self.machine, epoch * self._steps
-        orders = []
+        options, context, first = self.options, self.context, epoch * self._steps
+        specs = []
         for step, pairs in enumerate(
             shuffled(self.task.count, options.batch_size, options.seed, epoch), first
         ):
-            images, positions = pairs[machine.rank :: machine.processes].T.tolist()
+            images, positions = pairs[context.rank :: context.processes].T.tolist()
             seeds = [(options.seed, epoch, position) for position in positions]
-            orders.append(Order(images, self.task.size(step, late), seeds, late))
-        torch.manual_seed(np.random.default_rng([options.seed, epoch, machine.rank]).integers(2**32))
+            specs.append(BatchSpec(images, self.task.size(step, late), seeds, late))
+        torch.manual_seed(np.random.default_rng([options.seed, epoch, context.rank]).integers(2**32))
         self._module.train()
-        for step, batch in enumerate(self._loader(orders), first):
+        for step, batch in enumerate(self._loader(specs), first):
             progress = self._progress(step / self._steps)
             if progress >= 1 and step > first:
                 return
-            with machine.autocast(self.dtype):
-                output = self._module(as_input(batch.images, machine.device))
+            with context.autocast(self.dtype):
+                output = self._module(as_input(batch.images, context.device))
                 loss, terms = self.task.loss(output, batch, step * options.batch_size)
             self.optimiser.step(loss, min(progress, 1.0))
             yield progress, {"loss": loss.detach(), **terms}
@@ -155,11 +157,11 @@ class Trainer:
     def _progress(self, epochs: float) -> float:
         seconds = monotonic() - self._origin
         if self.options.minutes:  # the processes must agree on the rate, and on when to stop
-            seconds = self.machine.mean(torch.tensor(seconds, dtype=torch.float64)).item()
+            seconds = self.context.mean(torch.tensor(seconds, dtype=torch.float64)).item()
         return self.options.progress(epochs, seconds)
 
     def _epoch(self, start: float, bar: Any) -> Row:
-        epoch, machine = len(self.history), self.machine
+        epoch, context = len(self.history), self.context
         late = epoch > 0 and start * (epoch + 1) / epoch > LATE
         total = torch.zeros(())
         for count, (progress, terms) in enumerate(self.steps(epoch, late), 1):
@@ -169,20 +171,20 @@ class Trainer:
                 bar.set_postfix(epoch=epoch + 1, loss=self._means(total, count)[0], refresh=False)
         losses = dict(zip(terms, self._means(total, count), strict=True))
         if (
-            machine.processes > 1
+            context.processes > 1
         ):  # each process has batch norm statistics of its own, and the leader's are saved
             for buffer in self.network.buffers():
                 torch.distributed.broadcast(buffer, 0)
         if not torch.stack([tensor.isfinite().all() for tensor in self.network.state_dict().values()]).all():
             raise Diverged("the weights stopped being finite")
         self.network.eval()
-        with machine.autocast(self.dtype):
+        with context.autocast(self.dtype):
             figures = self.task.validate(late)
         clock = {"progress": min(self._progress(epoch + 1), 1.0), "seconds": monotonic() - self._origin}
         return {"epoch": epoch + 1, **clock, "learning_rate": self.optimiser.rate, **losses, **figures}
 
     def _means(self, total: Tensor, count: int) -> list[float]:
-        means = self.machine.mean(total / count)
+        means = self.context.mean(total / count)
         if not means.isfinite().all():
             raise Diverged("the loss stopped being finite")
         return means.tolist()
@@ -191,7 +193,7 @@ class Trainer:
         """last.pt goes last: a run that is cut off before it repeats the epoch, and the other files."""
         task, history = self.task, self.history
         if history:
-            if task.merit(history[-1]) >= max(map(task.merit, history)):
+            if task.fitness(history[-1]) >= max(map(task.fitness, history)):
                 checkpoint.save(out / BEST, task.model._replace(training=None))
             run_folder.write_metrics(out, history)
         state = {
@@ -206,9 +208,9 @@ class Trainer:
 
     def _plot(self, out: Path) -> None:
         try:
-            pictures.plot_curves(self.history, out / CURVES)
+            plots.plot_curves(self.history, out / CURVES)
         except MissingExtra as error:
-            self.machine.say(f"No {CURVES}: {error}")
+            self.context.say(f"No {CURVES}: {error}")
 
 
 def _describe(row: Row) -> str:

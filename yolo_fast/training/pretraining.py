@@ -10,13 +10,14 @@ from torch.nn import functional
 from yolo_fast import models
 from yolo_fast.data.batches import Batch, Loader, in_order
 from yolo_fast.data.folders import Crops, ImageFolders, load_folders
+from yolo_fast.evaluation import distributed
+from yolo_fast.evaluation.distributed import DistributedContext
 from yolo_fast.heads import YOLOv2
-from yolo_fast.training import machine as machines
-from yolo_fast.training import run_folder, sources
-from yolo_fast.training.checkpoint import Checkpoint
-from yolo_fast.training.detector import as_input
+from yolo_fast.inference.detector import as_input
+from yolo_fast.models import sources
+from yolo_fast.models.checkpoint import Checkpoint
+from yolo_fast.training import run_folder
 from yolo_fast.training.loop import Result, Task, Trainer
-from yolo_fast.training.machine import Machine
 from yolo_fast.training.options import DEFAULT_MODEL, PretrainingOptions
 from yolo_fast.training.run_folder import BEST, Row
 
@@ -41,19 +42,19 @@ def pretrain(
 
     ``weights`` is a checkpoint or a darknet file to start from. ``options`` are in ``PretrainingOptions``.
     """
-    with machines.joined(device, workers, quiet) as machine:
+    with distributed.joined(device, workers, quiet) as context:
         start = run_folder.begin(
-            "pretrain", PretrainingOptions, data, model, out, resume, overwrite, options, machine
+            "pretrain", PretrainingOptions, data, model, out, resume, overwrite, options, context
         )
         folders = load_folders(start.data, skip_unreadable=skip_unreadable or resume)
-        machine.say(folders.summary())
+        context.say(folders.summary())
         first = start.last or _first_model(folders.names, model, weights, start.options)
-        task = Classification(folders, first, start.options, machine)
-        trainer = Trainer(task, machine)
-        folder = machine.on_leader(start.open)
+        task = Classification(folders, first, start.options, context)
+        trainer = Trainer(task, context)
+        folder = context.on_leader(start.open)
         history = trainer.run(folder)
-        accuracy = max(history, key=task.merit)["val_accuracy"]
-        machine.say(f"Saved {folder / BEST}: give it to train as --weights\naccuracy {accuracy:.4f}")
+        accuracy = max(history, key=task.fitness)["val_accuracy"]
+        context.say(f"Saved {folder / BEST}: give it to train as --weights\naccuracy {accuracy:.4f}")
         return Result(folder, history, accuracy, "val")
 
 
@@ -74,7 +75,11 @@ class Classification(Task):
     job = "pretrain"
 
     def __init__(
-        self, folders: ImageFolders, model: Checkpoint, options: PretrainingOptions, machine: Machine
+        self,
+        folders: ImageFolders,
+        model: Checkpoint,
+        options: PretrainingOptions,
+        context: DistributedContext,
     ) -> None:
         self.model, self.options, self.data_path, self.fingerprint = (
             model,
@@ -83,10 +88,10 @@ class Classification(Task):
             folders.fingerprint(),
         )
         self.source, self.count = Crops(folders.train), len(folders.train)
-        self._machine, self._held_out, self._loader = (
-            machine,
+        self._context, self._held_out, self._loader = (
+            context,
             len(folders.val),
-            Loader(Crops(folders.val), machine.workers),
+            Loader(Crops(folders.val), context.workers),
         )
         side, is_v2 = model.network.image_size[0], isinstance(models.NETWORKS[model.model].head, YOLOv2)
         self._final_side = options.final_size or (2 * side if is_v2 else side)
@@ -99,15 +104,15 @@ class Classification(Task):
 
     @torch.no_grad()
     def validate(self, late: bool) -> Row:
-        machine, size, right = self._machine, self.size(0, late), 0
-        mine = range(machine.rank, self._held_out, machine.processes)
+        context, size, right = self._context, self.size(0, late), 0
+        mine = range(context.rank, self._held_out, context.processes)
         for images, labels in self._loader(
-            in_order(mine, self.options.batch_size // machine.processes, size)
+            in_order(mine, self.options.batch_size // context.processes, size)
         ):
             right += int(
-                (self.model.network(as_input(images, machine.device)).argmax(1).cpu() == labels).sum()
+                (self.model.network(as_input(images, context.device)).argmax(1).cpu() == labels).sum()
             )
-        return {"size": size[0], "val_accuracy": sum(machine.gather(right)) / self._held_out}
+        return {"size": size[0], "val_accuracy": sum(context.gather(right)) / self._held_out}
 
-    def merit(self, row: Row) -> tuple[float, ...]:
+    def fitness(self, row: Row) -> tuple[float, ...]:
         return row["size"] == self._final_side, row["val_accuracy"]

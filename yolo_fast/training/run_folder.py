@@ -9,10 +9,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from yolo_fast.models import Network
-from yolo_fast.training import checkpoint, sources
-from yolo_fast.training.checkpoint import Checkpoint
-from yolo_fast.training.machine import Machine
+from yolo_fast.evaluation.distributed import DistributedContext
+from yolo_fast.models import Network, checkpoint, sources
+from yolo_fast.models.checkpoint import Checkpoint
 from yolo_fast.training.options import Options
 
 LAST, BEST, METRICS, CURVES, SAMPLES = FILES = (
@@ -66,7 +65,7 @@ def begin(
     resume: bool,
     overwrite: bool,
     options: dict[str, Any],
-    machine: Machine,
+    context: DistributedContext,
 ) -> Start[Data, Chosen]:
     """Check a command's arguments against its folder, without changing anything there."""
     folder, chosen = None if out is None else Path(out), kind(**options)
@@ -76,9 +75,9 @@ def begin(
         if data is None:
             raise ValueError(f"{job} needs DATA, unless it resumes a run")
         if folder is not None and not overwrite:
-            machine.on_leader(lambda: _check_free(folder))
+            context.on_leader(lambda: _check_free(folder))
         return Start(job, data, chosen, folder)
-    found, last = machine.on_leader(lambda: _reopen(folder, job))
+    found, last = context.on_leader(lambda: _reopen(folder, job))
     assert last.training is not None
     stored = kind(**last.training["options"])
     given = options | {"model": model if sources.is_name(model) else None}

@@ -7,14 +7,7 @@ import numpy as np
 
 from yolo_fast.data import Sample
 from yolo_fast.extras import require
-
-
-class Found(NamedTuple):
-    """An image's detections."""
-
-    boxes: np.ndarray  # [n, 4] xyxy, in the image's own pixels
-    scores: np.ndarray  # [n]
-    labels: np.ndarray  # [n] int64
+from yolo_fast.inference import ImageDetections
 
 
 class VocAP(NamedTuple):
@@ -37,7 +30,7 @@ def count_objects(samples: Sequence[Sample], num_classes: int) -> np.ndarray:
 
 
 def voc_ap(
-    samples: Sequence[Sample], found: Sequence[Found], num_classes: int, iou_threshold: float = 0.5
+    samples: Sequence[Sample], found: Sequence[ImageDetections], num_classes: int, iou_threshold: float = 0.5
 ) -> VocAP:
     """By VOC's own rules: a box is ``x2 - x1 + 1`` wide, and tied scores keep their order."""
     verdicts = np.concatenate([_judge(*pair, iou_threshold) for pair in zip(samples, found, strict=True)])
@@ -55,7 +48,7 @@ def voc_ap(
     return result
 
 
-def _judge(sample: Sample, found: Found, iou_threshold: float) -> np.ndarray:
+def _judge(sample: Sample, found: ImageDetections, iou_threshold: float) -> np.ndarray:
     """For each detection: 1 for a hit, 0 for a false alarm, -1 for one that does not count."""
     verdicts = np.zeros(len(found.scores), dtype=np.int64)
     if not len(sample.boxes):
@@ -74,7 +67,7 @@ def _judge(sample: Sample, found: Found, iou_threshold: float) -> np.ndarray:
     return verdicts
 
 
-def coco_ap(samples: Sequence[Sample], found: Sequence[Found], num_classes: int) -> np.ndarray:
+def coco_ap(samples: Sequence[Sample], found: Sequence[ImageDetections], num_classes: int) -> np.ndarray:
     """``[10, classes]``: AP at IoU 0.5, 0.55, ... 0.95; NaN for a class without objects."""
     library = require("faster_coco_eval", "COCO AP")
     truth: list[dict[str, Any]] = []

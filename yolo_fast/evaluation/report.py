@@ -2,24 +2,17 @@
 
 import math
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from yolo_fast.data import Dataset, Letterbox, Sample, load_dataset
-from yolo_fast.data.batches import Loader, Scenes, in_order
+from yolo_fast.data import Dataset, load_dataset
 from yolo_fast.data.dataset import match_names, table
+from yolo_fast.evaluation import distributed, metrics
+from yolo_fast.evaluation.evaluator import Evaluator
 from yolo_fast.extras import MissingExtra
-from yolo_fast.training import machine as machines
-from yolo_fast.training import metrics
-from yolo_fast.training.detector import Detector
-from yolo_fast.training.machine import Machine
-from yolo_fast.training.metrics import Found
-
-# Average precision gains from every weak guess, so far more is kept than a picture would show.
-NMS_OPTIONS = {"score_threshold": 0.001, "iou_threshold": 0.55, "max_detections": 300, "multi_label": True}
+from yolo_fast.inference.detector import Detector
 
 _COLUMNS = {
     "map50": "VOC AP50",
@@ -28,48 +21,6 @@ _COLUMNS = {
     "coco_map50": "AP50",
     "coco_map75": "AP75",
 }
-
-
-class Examiner:
-    """Runs detectors over a split. Each process takes its share of the images, and all get every result."""
-
-    def __init__(
-        self,
-        samples: Sequence[Sample],
-        names: Sequence[str],
-        size: tuple[int, int],
-        machine: Machine,
-        batch_size: int,
-    ) -> None:
-        self.samples, self._names, self._size, self._machine = samples, names, size, machine
-        self._scenes = Scenes(samples[machine.rank :: machine.processes], size)
-        self._orders = in_order(range(len(self._scenes.samples)), batch_size, size)
-        self._loader = Loader(self._scenes, machine.workers)
-
-    def preload(self) -> "Examiner":
-        self._scenes.preload()
-        return self
-
-    def find(self, detector: Detector, **nms_options: Any) -> list[Found]:
-        """Each image's detections, labelled with the data's classes."""
-        to_data, machine = match_names(detector.names, self._names), self._machine
-        if (to_data < 0).all():
-            raise ValueError(
-                f"no class name is shared: the model has {', '.join(detector.names):.100}; "
-                f"the data has {', '.join(self._names):.100}. Give the model's with --names"
-            )
-        classes = np.flatnonzero(to_data >= 0).tolist() if (to_data < 0).any() else None
-        mine = []
-        with machine.bar("Evaluating", len(self._orders), delay=1) as bar:
-            for order, batch in zip(self._orders, self._loader(self._orders), strict=True):
-                letterboxes = [Letterbox(self._scenes.samples[i].size, self._size) for i in order.indices]
-                found = detector.on_batch(
-                    batch.images, letterboxes, classes=classes, **NMS_OPTIONS | nms_options
-                )
-                mine += [image._replace(labels=to_data[image.labels]) for image in found]
-                bar.update()
-        shares = machine.gather(mine)
-        return [shares[i % machine.processes][i // machine.processes] for i in range(len(self.samples))]
 
 
 def evaluate(
@@ -93,9 +44,9 @@ def evaluate(
     dataset = data if isinstance(data, Dataset) else load_dataset(data)
     split = split or _default_split(detector, dataset)
     samples, count = dataset.split(split), len(dataset.names)
-    with machines.joined(detector.device, workers, quiet) as machine:
-        examiner = Examiner(samples, dataset.names, detector.network.image_size, machine, batch_size)
-        found = examiner.find(detector, **nms_options)
+    with distributed.joined(detector.device, workers, quiet) as context:
+        evaluator = Evaluator(samples, dataset.names, detector.network.image_size, context, batch_size)
+        found = evaluator.find(detector, **nms_options)
     voc = metrics.voc_ap(samples, found, count)
     columns: dict[str, np.ndarray | None] = dict.fromkeys(_COLUMNS)
     columns |= {"map50": voc.all_point, "map50_11point": voc.eleven_point}

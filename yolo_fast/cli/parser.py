@@ -1,22 +1,14 @@
-"""The ``yolo-fast`` command. Each subcommand is a thin call into ``yolo_fast.training``."""
+"""The subcommands' options."""
 
 import argparse
-import io
-import json
-import os
-import sys
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
-from yolo_fast import backends, models, training
-from yolo_fast.data import Dataset, load_dataset
-from yolo_fast.extras import MissingExtra
-from yolo_fast.training import evaluation
+from yolo_fast import backends, models
+from yolo_fast.cli import commands
+from yolo_fast.evaluation import evaluator
 from yolo_fast.training.demo import MINUTES
-from yolo_fast.training.detector import RESULTS
 from yolo_fast.training.options import DEFAULT_MODEL, DetectionOptions, Options, PretrainingOptions
 
 _DATA = "a Pascal VOC, YOLO or COCO data set: its folder, data.yaml or JSON file"
@@ -35,127 +27,44 @@ _SHARED: dict[str, dict[str, Any]] = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and give its exit status. Bad input gets a message, not a traceback."""
-    arguments = vars(_parser().parse_args(argv))
-    command = arguments.pop("command")
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a class name that the terminal lacks must not end a run
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
-            return command(**arguments) or 0
-    except (ValueError, OSError, MissingExtra, backends.Unavailable, training.Diverged) as error:
-        _tell(f"error: {error}", *getattr(error, "__notes__", []))
-        return 1
-    except KeyboardInterrupt as error:
-        _tell("interrupted", *getattr(error, "__notes__", []))
-        return 130
-
-
-def _tell(message: str, *more: str) -> None:
-    print(f"yolo-fast: {message}", *more, sep="\n", file=sys.stderr)
-
-
-def _demo(**arguments: Any) -> None:
-    training.demo(**arguments)
-
-
-def _train(**arguments: Any) -> None:
-    training.train(**arguments)
-
-
-def _pretrain(**arguments: Any) -> None:
-    training.pretrain(**arguments)
-
-
-def _check() -> int:
-    from yolo_fast import check
-
-    return check.run()
-
-
-def _eval(as_json: bool = False, **arguments: Any) -> None:
-    detector = _detector(arguments)
-    report = training.evaluate(detector, _dataset(arguments), **arguments)
-    if os.environ.get("RANK", "0") == "0":
-        print(json.dumps(report, indent=1) if as_json else evaluation.describe(report))
-
-
-def _detect(**arguments: Any) -> int:
-    records = training.detect_files(_detector(arguments), **arguments)
-    errors = [record["error"] for record in records if "error" in record]
-    for error in errors:
-        _tell(f"error: {error}")
-    count = sum(len(record["detections"]) for record in records)
-    print(f"{count} objects in {len(records) - len(errors)} images: see {Path(arguments['out'], RESULTS)}")
-    return int(bool(errors))
-
-
-def _anchors(as_json: bool = False, **arguments: Any) -> None:
-    report = training.report_anchors(_dataset(arguments), **arguments)
-    lines = [
-        f"Anchors for {report['boxes']} training boxes, as (width, height) in input pixels:",
-        "  " + ", ".join(f"({width:.1f}, {height:.1f})" for width, height in report["anchors"]),
-        f"Mean best IoU {report['mean_best_iou']:.3f}",
-        f"Boxes that would collide {report['collisions']:.1%}",
-        *([f"Saved {report['plot']}"] if report["plot"] else []),
-    ]
-    print(json.dumps(report, indent=1) if as_json else "\n".join(lines))
-
-
-def _take(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
-    return {name: arguments.pop(name) for name in names if name in arguments}
-
-
-def _detector(arguments: dict[str, Any]) -> training.Detector:
-    return training.load_detector(
-        **_take(arguments, "model", "weights", "names", "size", "device", "backend")
-    )
-
-
-def _dataset(arguments: dict[str, Any]) -> Dataset:
-    dataset = load_dataset(arguments.pop("data"), **_take(arguments, "skip_unreadable"))
-    if not arguments.get("quiet") and os.environ.get("RANK", "0") == "0":
-        print(dataset.summary(), file=sys.stderr)
-    return dataset
-
-
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(
         "yolo-fast", description="Train, evaluate and run YOLO detectors on fused kernels."
     )
-    commands = root.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = root.add_subparsers(required=True, metavar="COMMAND")
 
     def add(command: Callable[..., int | None], text: str) -> argparse.ArgumentParser:
         # What is not given is not passed on, so that defaults stand in the functions alone.
-        parser = commands.add_parser(
-            command.__name__[1:], help=text, description=text, argument_default=argparse.SUPPRESS
+        parser = subparsers.add_parser(
+            command.__name__.removeprefix("run_"),
+            help=text,
+            description=text,
+            argument_default=argparse.SUPPRESS,
         )
         parser.set_defaults(command=command)
         return parser
 
-    parser = add(_demo, "time the ops, then train on generated shapes for a minute")
+    parser = add(commands.run_demo, "time the ops, then train on generated shapes for a minute")
     parser.add_argument("--out", metavar="DIR", help="default: a new folder under runs/")
     parser.add_argument("--minutes", type=float, metavar="M", help=f"how long to train (default {MINUTES})")
     _add_shared(parser, "--overwrite", "--backend", "--device")
 
-    add(_check, "list the backends, and compare each with the reference")
+    add(commands.run_check, "list the backends, and compare each with the reference")
 
-    parser = add(_train, "train a detector")
+    parser = add(commands.run_train, "train a detector")
     _add_run(parser, _DATA, "a darknet .cfg or one of", DetectionOptions)
     _add_shared(parser, "--backend")
 
-    parser = add(_pretrain, "train a detector's backbone as a classifier")
+    parser = add(commands.run_pretrain, "train a detector's backbone as a classifier")
     _add_run(parser, "a folder of images a class, in train/ and val/ or not", "one of", PretrainingOptions)
 
-    parser = add(_eval, "measure a detector's VOC and COCO mAP")
-    _add_detector(parser, "data", _DATA, evaluation.NMS_OPTIONS)
+    parser = add(commands.run_eval, "measure a detector's VOC and COCO mAP")
+    _add_detector(parser, "data", _DATA, evaluator.NMS_OPTIONS)
     parser.add_argument("--split", choices=["train", "val", "test", "all"], help="default: test, else val")
     parser.add_argument("--batch-size", type=int, metavar="N")
     _add_shared(parser, "--json", "--skip-unreadable", "--workers")
 
-    parser = add(_detect, "draw a detector's boxes on images, and list them as JSON")
+    parser = add(commands.run_detect, "draw a detector's boxes on images, and list them as JSON")
     _add_detector(
         parser,
         "images",
@@ -164,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--out", metavar="DIR", required=True)
 
-    parser = add(_anchors, "fit anchors to a data set's boxes")
+    parser = add(commands.run_anchors, "fit anchors to a data set's boxes")
     parser.add_argument("data", metavar="DATA", help=_DATA)
     parser.add_argument("-k", type=int, help="how many (default 5)")
     parser.add_argument("--size", type=int, metavar="N", help="the side of the square input (default 416)")

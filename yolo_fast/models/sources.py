@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from yolo_fast import models
+from yolo_fast.models import checkpoint
+from yolo_fast.models.checkpoint import Checkpoint
 from yolo_fast.models.layers import Conv
-from yolo_fast.training import checkpoint
-from yolo_fast.training.checkpoint import Checkpoint
 
 
 def is_name(model: object) -> bool:

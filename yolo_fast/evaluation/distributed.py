@@ -12,11 +12,16 @@ import torch
 from torch import Tensor, distributed
 from tqdm import tqdm
 
+from yolo_fast.inference.devices import choose_device
+from yolo_fast.progress import progress_bar
+
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Machine:
+class DistributedContext:
+    """This process's device, and its place among the processes of a run. Most runs have one."""
+
     device: torch.device
     workers: int  # processes that make batches
     quiet: bool = False
@@ -35,9 +40,7 @@ class Machine:
 
     def bar(self, label: str, total: float, **style: Any) -> "tqdm[Any]":
         """A progress bar, which shows on a terminal only."""
-        return tqdm(
-            desc=label, total=total, leave=False, disable=self.quiet or not self.leads or None, **style
-        )
+        return progress_bar(label, total, self.quiet or not self.leads, **style)
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, by rank."""
@@ -84,26 +87,22 @@ class Machine:
 
 def local(
     device: str | torch.device | None = None, workers: int | None = None, quiet: bool = False
-) -> Machine:
+) -> DistributedContext:
     """This process alone. ``device`` defaults to a GPU if there is one."""
-    try:
-        chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        if chosen.type == "cuda" and chosen.index is None:
-            chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.empty(0, device=chosen)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"cannot use the device {device}: {str(error).splitlines()[0]}") from error
+    chosen = choose_device(device)
     if workers is None:
         # On a CPU, workers would take their cores from the network.
         share = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         workers = 0 if chosen.type == "cpu" else min(8, share)
     if workers < 0:
         raise ValueError(f"workers must be 0 or more, got {workers}")
-    return Machine(chosen, workers, quiet)
+    return DistributedContext(chosen, workers, quiet)
 
 
 @contextmanager
-def joined(device: str | torch.device | None, workers: int | None, quiet: bool) -> Iterator[Machine]:
+def joined(
+    device: str | torch.device | None, workers: int | None, quiet: bool
+) -> Iterator[DistributedContext]:
     """This process among those that ``torchrun`` started, if it did."""
     alone = local(device, workers, quiet)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
@@ -118,7 +117,7 @@ def joined(device: str | torch.device | None, workers: int | None, quiet: bool) 
         importlib.import_module("torch.distributed.nn")
         distributed.init_process_group("cpu:gloo,cuda:nccl" if alone.device.type == "cuda" else "gloo")
     try:
-        yield Machine(
+        yield DistributedContext(
             alone.device, alone.workers, quiet, distributed.get_rank(), distributed.get_world_size()
         )
     finally:
