@@ -1,6 +1,5 @@
 """Runs one set of cases over all backends. Without a GPU, CUDA is emulated and Triton interpreted."""
 
-import functools
 import os
 from pathlib import Path
 
@@ -65,7 +64,7 @@ def replace_loader(monkeypatch):
         monkeypatch.setattr(
             backends, "load", lambda asked, device: load(device) if asked == name else usual(asked, device)
         )
-        monkeypatch.setattr(backends, "_choose", functools.cache(backends._choose.__wrapped__))
+        monkeypatch.setattr(backends, "_chosen", {})
 
     return replace
 

@@ -9,7 +9,6 @@ import torch
 from yolo_fast import backends, ops
 from yolo_fast.backends import native
 from yolo_fast.heads import YOLOX, Head, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8
-from yolo_fast.ops.rows import in_triton
 from yolo_fast.samples import make_pred, make_rows
 
 _SIZE = (96, 128)
@@ -58,7 +57,7 @@ def _jobs(backend: str, device: torch.device) -> Iterator[tuple[str, Job]]:
     rows = make_rows(_BATCH, 6, 5, device)
     for head in _HEADS:
         pred = make_pred(head, _BATCH, _SIZE, device)
-        if backend != "triton" or in_triton(head):
+        if backends.supports(backend, "yolo_loss", head.spec):
             yield f"yolo_loss, {head.kind}", functools.partial(_loss_and_gradients, pred, rows, head)
         if isinstance(head, YOLOv1 | YOLOv2 | YOLOv3):
             encode = functools.partial(ops.encode_targets, rows, head, batch_size=_BATCH, image_size=_SIZE)

@@ -61,7 +61,7 @@ def test_without_a_kernel_the_hosts_keep_their_code(no_kernels, caplog):
 @pytest.mark.parametrize("autobalance", [False, True])
 def test_on_a_gpu_the_results_are_the_cpus_and_the_loss_never_waits(autobalance):
     head, gpu = YOLOv5(3), torch.device("cuda", 0)
-    if reason := missing_kernel(gpu, in_triton=False):
+    if reason := missing_kernel(gpu, "yolo_loss", head.spec):
         pytest.skip(reason)
     results = []
     for device in (torch.device("cpu"), gpu):

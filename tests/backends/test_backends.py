@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import yolo_fast
-from yolo_fast import YOLOv1, YOLOv8, backends, check, ops, reference
+from yolo_fast import YOLOv1, YOLOv2, YOLOv8, backends, check, ops, reference
 from yolo_fast.backends import native, sources
 from yolo_fast.samples import make_pred, make_rows
 
@@ -56,11 +56,39 @@ def test_triton_runs_where_the_cuda_module_has_no_code_for_the_gpu(replace_loade
             raise RuntimeError("CUDA: no kernel image is available for execution on the device")
 
     replace_loader("cuda", lambda device: NoImage(None, device))
-    assert backends.kernels(None, GPU).name == "triton"
+    with pytest.warns(RuntimeWarning, match="runs its triton backend on cuda:0.*no kernel image"):
+        assert backends.kernels(None, GPU, "nms").name == "triton"
     with pytest.raises(backends.Unavailable, match="no kernel image"):
-        backends.kernels("cuda", GPU)
-    with pytest.warns(RuntimeWarning, match="no kernel image.*no Triton kernel"):
-        assert backends.runs_reference(None, GPU, False, in_triton=False)
+        backends.kernels("cuda", GPU, "nms")
+    with pytest.warns(
+        RuntimeWarning, match="no kernel image.*triton backend has no kernel for yolo_loss, YOLOv8"
+    ):
+        assert backends.runs_reference(None, GPU, False, "yolo_loss", YOLOv8().spec)
+
+
+@pytest.mark.parametrize(
+    ("call", "in_triton"),
+    [
+        (("yolo_loss", YOLOv2().spec), True),
+        (("yolo_loss", YOLOv2(2, tree=(-1, 0)).spec), False),
+        (("detect", YOLOv2(2, tree=(-1, 0)).spec), True),
+        (("yolo_loss", YOLOv8().spec), False),
+        (("detect", YOLOv8().spec, ("iou",)), True),
+        (("detect", YOLOv8().spec, ("diou",)), False),
+        (("nms",), True),
+        (("soft_nms",), False),
+    ],
+)
+def test_backends_say_what_they_support(call, in_triton):
+    assert [backends.supports(name, *call) for name in backends.NAMES] == [True, True, in_triton, True]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_head_from_outside_runs_on_the_reference_without_a_warning():
+    call = torch.device("cpu"), False, "yolo_loss", "('Toy', ())"
+    assert backends.runs_reference(None, *call)
+    with pytest.raises(backends.Unavailable, match="a head from outside yolo_fast has no kernels"):
+        backends.runs_reference("cpu", *call)
 
 
 def test_a_module_that_was_not_built_is_named():

@@ -29,8 +29,7 @@ from loss_cases import (
     stored,
 )
 
-from yolo_fast import YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, ops, reference
-from yolo_fast.ops.rows import in_triton
+from yolo_fast import YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, backends, ops, reference
 
 pytestmark = quiet_interpreter
 
@@ -94,7 +93,7 @@ def test_random_heads_and_layouts(backend, device):
     for seed in range(12 if is_simulated(backend, device) else 100):
         rng = random.Random(seed)
         head, size, pred, rows = fuzz_loss.random_case(rng)
-        if backend != "triton" or in_triton(head):
+        if backends.supports(backend, "yolo_loss", head.spec):
             given = [fuzz_loss.relaid(tensor.to(device), rng) for tensor in pred]
             result = run(given, rows, head, backend, device, image_size=size, seen=0)
             assert_close(result, run(pred, rows, head, "reference", "cpu", image_size=size, seen=0), 1e-4)

@@ -105,7 +105,7 @@ def test_results_do_not_depend_on_threads():
 def test_other_threads_run_while_a_kernel_does():
     """No thread is made to give way, so this one sees a call half done only if the kernel lets go."""
     boxes, scores = scene("scattered", 300_000)
-    kernels, keep, done = backends.kernels("cpu", boxes.device), torch.full((300_000,), -1), []
+    kernels, keep, done = backends.kernels("cpu", boxes.device, "nms"), torch.full((300_000,), -1), []
     written, seen, interval = keep.numpy(), False, sys.getswitchinterval()
 
     def work():

@@ -7,8 +7,7 @@ import random
 import torch
 from loss_cases import poisoned_memory, random_pred, random_rows, shapes
 
-from yolo_fast import YOLOX, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, geometry, ops
-from yolo_fast.ops.rows import in_triton
+from yolo_fast import YOLOX, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, backends, geometry, ops
 
 OPS = torch.ops.yolo_fast
 FLOATS = [torch.float32, torch.float32, torch.float16, torch.bfloat16]
@@ -141,7 +140,7 @@ def _fuzz_ops(head, size, pred, targets, backend, rng):
 
 def _round(backend, device, rng):
     head, size, pred, rows = random_case(rng)
-    if backend == "triton" and not in_triton(head):
+    if not backends.supports(backend, "yolo_loss", head.spec):
         return
     ordinary = rng.random() < 0.3
     if not ordinary:

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from yolo_fast import YOLOX, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, geometry, ops, reference
-from yolo_fast.ops.rows import in_triton
+from yolo_fast import YOLOX, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, backends, geometry, ops, reference
 
 SIZE = (64, 96)
 ANCHORS = ((9, 13), (22, 15), (17, 31), (38, 27), (33, 49), (70, 45))
@@ -81,7 +80,11 @@ def over_heads(*names):
         "head",
         [
             pytest.param(
-                HEADS[name], id=name, marks=() if in_triton(HEADS[name]) else pytest.mark.native_only
+                HEADS[name],
+                id=name,
+                marks=()
+                if backends.supports("triton", "yolo_loss", HEADS[name].spec)
+                else pytest.mark.native_only,
             )
             for name in names
         ],

@@ -29,9 +29,9 @@ def unwrap(model: Any) -> Any:
 
 
 @functools.cache
-def missing_kernel(device: torch.device, in_triton: bool = True) -> str | None:
+def missing_kernel(device: torch.device, op: str, spec: str | None = None) -> str | None:
     """Why only our reference could run on ``device``, if so. A host's own code is the better fallback."""
-    found = backends.find(device, in_triton)
+    found = backends.find(device, op, spec)
     return f"no kernel runs on {device} ({found})" if isinstance(found, str) else None
 
 

@@ -47,7 +47,7 @@ def _batched_nms(
 
 @functools.cache
 def _has_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    reason = "there is no float64 kernel" if dtype == torch.float64 else missing_kernel(device)
+    reason = "there is no float64 kernel" if dtype == torch.float64 else missing_kernel(device, "batched_nms")
     if reason:
         log.warning("yolo_fast: keeping torchvision's NMS: %s", reason)
     return not reason

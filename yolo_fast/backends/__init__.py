@@ -1,17 +1,83 @@
-"""Which backend runs an op."""
+"""Which backend runs an op.
+
+A call is described by ``op``, its name in ``yolo_fast.ops``; ``spec``, its head's ``.spec`` if it has a head;
+and ``options``, the names of any choices that take another kernel, such as an overlap rule.
+"""
 
 import functools
 import warnings
+from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from yolo_fast import heads
 from yolo_fast.backends import native
-from yolo_fast.backends.base import Kernels, Unavailable
+from yolo_fast.backends.base import Job, Kernels, Unavailable
 from yolo_fast.backends.triton import TritonKernels
 
-__all__ = ["NAMES", "Kernels", "Unavailable", "find", "kernels", "load", "runs_reference"]
+__all__ = ["NAMES", "Job", "Kernels", "Unavailable", "find", "kernels", "load", "runs_reference", "supports"]
 
-NAMES = ("cpu", "cuda", "triton", "reference")
+_CLASSES: dict[str, type[Kernels]] = {
+    "cpu": native.CpuKernels,
+    "cuda": native.CudaKernels,
+    "triton": TritonKernels,
+}
+NAMES = (*_CLASSES, "reference")
+
+# What is tried on each type of device when no backend is named, in order.
+DEFAULTS = {"cpu": ["cpu"], "cuda": ["triton"] if torch.version.hip else ["cuda", "triton"]}
+
+_MAX_CHOSEN = 1024  # a program may make a new head at every step
+_chosen: dict[tuple[Any, ...], Kernels | None] = {}  # None is the reference
+
+
+def runs_reference(
+    backend: str | None,
+    device: torch.device,
+    double: bool,
+    op: str,
+    spec: str | None = None,
+    options: tuple[str, ...] = (),
+) -> bool:
+    """Whether a public function calls the reference, not its torch op. ``double``: the input is float64."""
+    if is_dynamo_compiling():
+        import yolo_fast.backends.traced as traced
+
+        return traced.runs_reference(backend, device, double, op, spec, options)
+    if double and backend is None:
+        return True
+    try:
+        chosen = _chosen[backend, device, op, spec, options]
+    except KeyError:
+        chosen = _choose(backend, device, op, spec, options)
+    if double and chosen is not None:
+        raise TypeError(f"backend={backend!r} has no float64 kernels: leave backend out to run the reference")
+    return chosen is None
+
+
+def kernels(
+    backend: str | None, device: torch.device, op: str, spec: str | None = None, options: tuple[str, ...] = ()
+) -> Kernels:
+    """The kernels that a torch op runs."""
+    chosen = _chosen.get((backend, device, op, spec, options)) or _choose(backend, device, op, spec, options)
+    if chosen is None:
+        raise Unavailable("torch.ops.yolo_fast runs kernels only: call yolo_fast.ops for the reference")
+    return chosen
+
+
+def supports(backend: str, op: str, spec: str | None = None, options: tuple[str, ...] = ()) -> bool:
+    """Whether this backend has a kernel for the call, on a machine where it runs at all."""
+    job = _job(op, spec, options)
+    return backend == "reference" or (job is not None and _CLASSES[backend].supports(job))
+
+
+def find(
+    device: torch.device, op: str, spec: str | None = None, options: tuple[str, ...] = ()
+) -> Kernels | str:
+    """The kernels that run the call by default, or else why none can. It does not warn."""
+    found, causes = _first(None, device, _job(op, spec, options))
+    return found or causes
 
 
 def load(name: str, device: torch.device) -> Kernels:
@@ -27,59 +93,52 @@ def load(name: str, device: torch.device) -> Kernels:
     return native.CudaKernels(native.load("cuda"), device)
 
 
-@functools.cache
-def _choose(backend: str | None, device: torch.device, in_triton: bool) -> Kernels | None:
+def _job(op: str, spec: str | None, options: tuple[str, ...]) -> Job | None:
+    """None for a head from outside the package, which only the reference can run."""
+    if spec is None:
+        return Job(op, None, options)
+    try:
+        head = heads.from_spec(spec)
+    except ValueError:
+        return None
+    return Job(op, head, options) if type(head).__module__.startswith(heads.__name__) else None
+
+
+def _choose(
+    backend: str | None, device: torch.device, op: str, spec: str | None, options: tuple[str, ...]
+) -> Kernels | None:
     if backend is not None and backend not in NAMES:
         raise ValueError(f"backend must be None or one of {', '.join(map(repr, NAMES))}, got {backend!r}")
-    if backend == "reference":
-        return None
-    found = find(device, in_triton, backend)
-    if not isinstance(found, str):
-        return found
-    if backend:
-        raise Unavailable(f"backend={backend!r} cannot run: {found}")
-    _warn_once(f"yolo_fast runs its slower reference on {device}: {found}")
-    return None
+    found = None
+    if backend != "reference":
+        job = _job(op, spec, options)
+        found, causes = _first(backend, device, job)
+        if backend and not found:
+            raise Unavailable(f"backend={backend!r} cannot run: {causes}")
+        if causes and job:
+            runs = f"its {found.name} backend" if found else "its slower reference"
+            _warn_once(f"yolo_fast runs {runs} on {device}: {causes}")
+    if len(_chosen) >= _MAX_CHOSEN:
+        _chosen.clear()
+    _chosen[backend, device, op, spec, options] = found
+    return found
 
 
-def find(device: torch.device, in_triton: bool = True, backend: str | None = None) -> Kernels | str:
-    """The first kernels that can run on ``device``, or else why none can."""
-    causes = []
-    for name in [backend] if backend else {"cpu": ["cpu"], "cuda": ["cuda", "triton"]}.get(device.type, []):
+def _first(backend: str | None, device: torch.device, job: Job | None) -> tuple[Kernels | None, str]:
+    """The first kernels that can run ``job``, if any, and why those before them cannot."""
+    if job is None:
+        return None, "a head from outside yolo_fast has no kernels"
+    causes: list[str] = []
+    for name in [backend] if backend else DEFAULTS.get(device.type, []):
         try:
-            if name == "triton" and not in_triton:
-                raise Unavailable("this head has no Triton kernel")
-            return load(name, device)
+            if not _CLASSES[name].supports(job):
+                raise Unavailable(f"the {name} backend has no kernel for {job}")
+            return load(name, device), "; ".join(causes)
         except Unavailable as error:
             causes.append(str(error))
-    return "; ".join(causes) or "it has no kernels there"
+    return None, "; ".join(causes) or "it has no kernels there"
 
 
 @functools.cache
 def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=5)
-
-
-def runs_reference(backend: str | None, device: torch.device, double: bool, in_triton: bool = True) -> bool:
-    """Whether a public function should call the reference rather than its torch op.
-
-    ``double`` says that the arithmetic is float64, and ``in_triton`` that Triton has a kernel for the job.
-    """
-    if double and backend is None:
-        return True
-    chosen = _choose(backend, device, in_triton)
-    if double and chosen is not None:
-        raise TypeError(f"backend={backend!r} has no float64 kernels: leave backend out to run the reference")
-    return chosen is None
-
-
-# What torch.compiler.assume_constant_result does, without the second that importing the compiler takes.
-runs_reference._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def kernels(backend: str | None, device: torch.device, in_triton: bool = True) -> Kernels:
-    """The kernels that a torch op runs."""
-    chosen = _choose(backend, device, in_triton)
-    if chosen is None:
-        raise Unavailable("torch.ops.yolo_fast runs kernels only: call yolo_fast.ops for the reference")
-    return chosen

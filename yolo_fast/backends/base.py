@@ -1,17 +1,35 @@
 """What every kernel backend offers."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
+
+from yolo_fast.heads import Head
 
 
 class Unavailable(RuntimeError):
     """A backend cannot run here; the message says why."""
 
 
+class Job(NamedTuple):
+    """What a backend is asked to run."""
+
+    op: str  # its name in yolo_fast.ops
+    head: Head | None = None
+    options: tuple[str, ...] = ()  # the choices that take another kernel, such as an overlap rule
+
+    def __str__(self) -> str:
+        return ", ".join([self.op, *([self.head.kind] if self.head else []), *self.options])
+
+
 class Kernels(ABC):
     """One backend on one device. Ops check the arguments and allocate the outputs; a kernel fills them."""
 
     name: str
+
+    @staticmethod
+    def supports(job: Job) -> bool:
+        """Whether it has a kernel for ``job``. The native modules have every op of every built-in head."""
+        return True
 
     @abstractmethod
     def run(self, kernel: str, *arguments: Any) -> Any:

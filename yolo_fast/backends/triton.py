@@ -5,7 +5,19 @@ from typing import Any
 
 import torch
 
-from yolo_fast.backends.base import Kernels, Unavailable
+from yolo_fast.backends.base import Job, Kernels, Unavailable
+
+# Each op that Triton has, with its heads. detect decodes in PyTorch, and then calls multiclass_nms.
+_DARKNET = ("YOLOv1", "YOLOv2", "YOLOv3")
+_HEADS_OF_OP = {
+    "yolo_loss": _DARKNET,
+    "encode_targets": _DARKNET,
+    "detect": (*_DARKNET, "YOLOv5", "YOLOv8", "YOLOX"),
+    "multiclass_nms": (),
+    "nms": (),
+    "batched_nms": (),
+}
+_OPTIONS = {"iou"}
 
 
 class TritonKernels(Kernels):
@@ -22,6 +34,13 @@ class TritonKernels(Kernels):
             )
         self.launchers = importlib.import_module("yolo_fast.kernels")
         self.index = device.index if device.type == "cuda" else -1
+
+    @staticmethod
+    def supports(job: Job) -> bool:
+        if job.op not in _HEADS_OF_OP or not _OPTIONS.issuperset(job.options):
+            return False
+        needs_tree = job.op != "detect" and getattr(job.head, "tree", None) is not None
+        return job.head is None or (job.head.kind in _HEADS_OF_OP[job.op] and not needs_tree)
 
     def run(self, kernel: str, *arguments: Any) -> Any:
         launcher = getattr(self.launchers, kernel)

@@ -11,10 +11,11 @@ from yolo_fast import backends, reference
 from yolo_fast.detections import Detections, Options, as_classes
 from yolo_fast.geometry import Prediction, Shape, as_tensors, check_head, check_image_size, of_prediction
 from yolo_fast.heads import Head, YOLOv1
-from yolo_fast.ops.library import check_tensors, define_without_gradient, is_plain
+from yolo_fast.ops.library import check_tensors, define_without_gradient, profiled
 from yolo_fast.ops.multiclass_nms import OPTIONS_AND_RESULT, allocate, settings, suppress
 from yolo_fast.ops.plan import Plan, head_of
 from yolo_fast.reference.detect import candidates
+from yolo_fast.torch_internals import is_plain
 
 
 def detect(
@@ -42,8 +43,9 @@ def detect(
         score_threshold, iou_threshold, max_detections, multi_label, class_agnostic, as_classes(classes)
     )
     double = torch.float64 in [tensor.dtype for tensor in tensors]
-    if backends.runs_reference(backend, tensors[0].device, double):
-        return reference.detect(tensors, head, image_size=image_size, **options._asdict())
+    if backends.runs_reference(backend, tensors[0].device, double, "detect", head.spec):
+        with profiled("detect"):
+            return reference.detect(tensors, head, image_size=image_size, **options._asdict())
     size = None if image_size is None else check_image_size(image_size)
     run = _detect if is_plain(tensors) else _op
     return Detections(*run(tensors, head.spec, size, *options, backend))
@@ -63,9 +65,9 @@ def _detect(pred: Sequence[Tensor], spec: str, image_size: Shape | None, *argume
     shapes = tuple([tensor.shape for tensor in pred])
     plan = _plan(spec, shapes, None if image_size is None else tuple(image_size), device)
     options.check(plan.geometry.boxes, plan.head.num_classes)
-    kernels = backends.kernels(backend, device)
+    kernels = backends.kernels(backend, device, "detect", spec)
     if kernels.name == "triton":
-        return suppress(*candidates(pred, plan.head, image_size, options.multi_label), options, backend)
+        return suppress(*candidates(pred, plan.head, image_size, options.multi_label), options, "triton")
     found = allocate(plan.geometry.batch, options.max_detections, device)
     kernels.run("detect", plan, pred, settings(options, plan.head.num_classes, device), found)
     return found

@@ -8,10 +8,11 @@ from torch import Tensor
 from yolo_fast import backends, reference
 from yolo_fast.geometry import Shape, check_image_size, encoded_shapes, of_encoding
 from yolo_fast.heads import Head, YOLOv1
-from yolo_fast.ops.library import define, is_plain
+from yolo_fast.ops.library import define, profiled
 from yolo_fast.ops.plan import Plan, head_of
-from yolo_fast.ops.rows import check_row_layout, in_triton
+from yolo_fast.ops.rows import check_row_layout
 from yolo_fast.targets import check_rows
+from yolo_fast.torch_internals import is_plain
 
 
 def encode_targets(
@@ -31,8 +32,9 @@ def encode_targets(
     if not (isinstance(targets, Tensor) and isinstance(head, Head) and type(batch_size) is int):
         of_encoding(head, batch_size, image_size)
         check_row_layout(targets)
-    if backends.runs_reference(backend, targets.device, False, in_triton(head)):
-        return reference.encode_targets(targets, head, batch_size=batch_size, image_size=image_size)
+    if backends.runs_reference(backend, targets.device, False, "encode_targets", head.spec):
+        with profiled("encode_targets"):
+            return reference.encode_targets(targets, head, batch_size=batch_size, image_size=image_size)
     size = None if image_size is None else check_image_size(image_size)
     if is_plain((targets,)):
         encoded = _encode(targets, head.spec, batch_size, size, backend)
@@ -54,7 +56,7 @@ def _encode(
     device = rows.device
     plan, shapes = _plan(spec, batch, None if image_size is None else tuple(image_size), device)
     check_row_layout(rows)
-    kernels = backends.kernels(backend, device, in_triton(plan.head))
+    kernels = backends.kernels(backend, device, "encode_targets", spec)
     encoded = [rows.new_empty(shape, dtype=torch.float32) for shape in shapes]
     if kernels.run("encode", plan, rows, encoded) or (kernels.name != "cpu" and rows.is_cpu):
         check_rows(rows, batch, plan.head.num_classes)

@@ -1,10 +1,13 @@
 """Registration of ``torch.ops.yolo_fast``, and the checks that its ops share."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from yolo_fast.torch_internals import may_be_profiled
 
 KERNEL_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -20,23 +23,11 @@ def define(schema: str, implementation: Callable[..., Any], fake: Callable[..., 
     return getattr(torch.ops.yolo_fast, name).default
 
 
-def is_plain(tensors: Iterable[Tensor]) -> bool:
-    """Whether nothing traces or intercepts a call on these tensors: the dispatcher would only pass it on.
-
-    A small op then calls its implementation directly, which saves more time than its kernel takes.
-    """
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    ):
-        return False
-    for tensor in tensors:  # noqa: SIM110 (a generator costs more than these tests)
-        if type(tensor) is not Tensor or tensor.is_neg():
-            return False
-    return True
+def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
+    """Shows plain PyTorch code in a profile as ``yolo_fast::<name>``, as the dispatcher shows an op."""
+    if torch.compiler.is_compiling() or not may_be_profiled():
+        return contextlib.nullcontext()
+    return torch.profiler.record_function(f"yolo_fast::{name}")
 
 
 def check_tensors(

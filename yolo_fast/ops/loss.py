@@ -11,9 +11,9 @@ from yolo_fast.geometry import Prediction, Shape, as_tensors, check_head, check_
 from yolo_fast.heads import Head, YOLOv1, YOLOv2
 from yolo_fast.loss_options import is_mean, name_terms, read_seen
 from yolo_fast.ops import loss_passes
-from yolo_fast.ops.library import LIBRARY, define, is_plain
-from yolo_fast.ops.rows import in_triton
+from yolo_fast.ops.library import LIBRARY, define, profiled
 from yolo_fast.reference import loss as reference
+from yolo_fast.torch_internals import is_plain, plain_apply
 
 
 @overload
@@ -96,10 +96,11 @@ def _run(
     device, double = pred[0].device, False
     for tensor in pred:
         double |= tensor.dtype == torch.float64
-    if backends.runs_reference(backend, device, double, in_triton(head)):
-        terms, dropped = reference.loss_terms(
-            pred, targets, head, image_size=image_size, reduction=reduction, seen=seen
-        )
+    if backends.runs_reference(backend, device, double, "yolo_loss", head.spec):
+        with profiled("yolo_loss"):
+            terms, dropped = reference.loss_terms(
+                pred, targets, head, image_size=image_size, reduction=reduction, seen=seen
+            )
         return terms.sum(), terms, dropped
 
     if seen is not None:
@@ -158,8 +159,7 @@ class _PlainLoss(torch.autograd.Function):
         return None, *_gradients(ctx, grads[0], grads[1] if len(grads) > 1 else None)
 
 
-# Function.apply only adds the support for functorch, which is_plain has ruled out.
-_apply_plain = super(torch.autograd.Function, _PlainLoss).apply
+_apply_plain = plain_apply(_PlainLoss)
 
 
 def _setup_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

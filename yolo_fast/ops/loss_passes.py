@@ -13,7 +13,7 @@ from yolo_fast.heads import YOLOX, Head, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8
 from yolo_fast.loss_options import TERMS
 from yolo_fast.ops.library import KERNEL_TYPES, check_tensors
 from yolo_fast.ops.plan import Plan, head_of
-from yolo_fast.ops.rows import check_row_layout, in_triton, to_device
+from yolo_fast.ops.rows import check_row_layout, to_device
 from yolo_fast.targets import check_rows
 
 Tensors = Sequence[Tensor]
@@ -35,7 +35,7 @@ def forward(
     """Loss, terms, ``dropped`` and what backward needs. Unless ``complete``, those that can be are None."""
     plan, first = _plan_for(pred, targets, seen, spec, image_size, mean), pred[0]
     device, rows = first.device, targets[0]
-    kernels = backends.kernels(backend, device, in_triton(plan.head))
+    kernels = backends.kernels(backend, device, "yolo_loss", spec)
     if kernels.name != "cpu":
         if rows.is_cpu and not plan.encoded:
             check_rows(rows, plan.geometry.batch, plan.head.num_classes)
@@ -68,7 +68,7 @@ def backward(
         if saved is None or not saved.is_contiguous():
             raise ValueError("saved must be the last result of yolo_loss")
         _check_small("saved", saved, (plan.saved,), torch.int32, device)
-    kernels = backends.kernels(backend, device, in_triton(plan.head))
+    kernels = backends.kernels(backend, device, "yolo_loss", spec)
     if kernels.name != "cpu":
         targets = [to_device(tensor, device) for tensor in targets]
     grads = [torch.empty_like(tensor) for tensor in pred]

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from yolo_fast import backends, reference
 from yolo_fast.detections import Detections, Options, as_classes, check_batch
-from yolo_fast.ops.library import check_tensors, define_without_gradient, is_plain
+from yolo_fast.ops.library import check_tensors, define_without_gradient, profiled
 from yolo_fast.ops.nms import is_double
+from yolo_fast.torch_internals import is_plain
 
 # How the schemas of multiclass_nms and detect end.
 OPTIONS_AND_RESULT = (
@@ -42,8 +43,9 @@ def multiclass_nms(
         score_threshold, iou_threshold, max_detections, multi_label, class_agnostic, as_classes(classes)
     )
     check_batch(boxes, scores, options)
-    if backends.runs_reference(backend, boxes.device, is_double(boxes, scores)):
-        return reference.multiclass_nms(boxes, scores, **options._asdict())
+    if backends.runs_reference(backend, boxes.device, is_double(boxes, scores), "multiclass_nms"):
+        with profiled("multiclass_nms"):
+            return reference.multiclass_nms(boxes, scores, **options._asdict())
     if is_plain((boxes, scores)):
         return suppress(boxes, scores, options, backend)
     return Detections(*_op(boxes, scores, *options, backend))
@@ -53,7 +55,7 @@ def suppress(boxes: Tensor, scores: Tensor, options: Options, backend: str | Non
     """Run the kernel on checked arguments."""
     device, (batch, _, num_classes) = scores.device, scores.shape
     found = allocate(batch, options.max_detections, device)
-    kernels = backends.kernels(backend, device)
+    kernels = backends.kernels(backend, device, "multiclass_nms")
     kernels.run("multiclass_nms", boxes, scores, settings(options, num_classes, device), found)
     return found
 

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from yolo_fast import backends, reference
 from yolo_fast.detections import check_list
-from yolo_fast.ops.library import check_tensors, define_without_gradient, is_plain
+from yolo_fast.ops.library import check_tensors, define_without_gradient, profiled
+from yolo_fast.torch_internals import is_plain
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, *, backend: str | None = None) -> Tensor:
@@ -17,8 +18,9 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, *, backend: str | N
     """
     check_list(boxes, scores, None, iou_threshold)
     device = boxes.device
-    if backends.runs_reference(backend, device, is_double(boxes, scores)):
-        return reference.nms(boxes, scores, iou_threshold)
+    if backends.runs_reference(backend, device, is_double(boxes, scores), "nms"):
+        with profiled("nms"):
+            return reference.nms(boxes, scores, iou_threshold)
     if is_plain((boxes, scores)):
         return _keep(boxes, scores, None, iou_threshold, backend, device)
     return _nms_op(boxes, scores, iou_threshold, backend)
@@ -33,8 +35,9 @@ def batched_nms(
     """
     check_list(boxes, scores, idxs, iou_threshold)
     device = boxes.device
-    if backends.runs_reference(backend, device, is_double(boxes, scores)):
-        return reference.batched_nms(boxes, scores, idxs, iou_threshold)
+    if backends.runs_reference(backend, device, is_double(boxes, scores), "batched_nms"):
+        with profiled("batched_nms"):
+            return reference.batched_nms(boxes, scores, idxs, iou_threshold)
     if is_plain((boxes, scores, idxs)):
         return _keep(boxes, scores, _as_integers(idxs), iou_threshold, backend, device)
     return _batched_nms_op(boxes, scores, idxs, iou_threshold, backend)
@@ -63,9 +66,8 @@ def _keep(
     device: torch.device,
 ) -> Tensor:
     keep = torch.empty(scores.shape[0], dtype=torch.int64, device=device)
-    return keep.resize_(
-        backends.kernels(backend, device).run("nms", boxes, scores, groups, iou_threshold, keep)
-    )
+    kernels = backends.kernels(backend, device, "nms" if groups is None else "batched_nms")
+    return keep.resize_(kernels.run("nms", boxes, scores, groups, iou_threshold, keep))
 
 
 def _batched_nms(

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from yolo_fast.heads import Head, YOLOv1, YOLOv2, YOLOv3
 from yolo_fast.targets import check_layout
 
 MAX_ROWS = 2**28  # the kernels number up to five entries a row in 32 bits
@@ -13,11 +12,6 @@ def check_row_layout(rows: Tensor) -> None:
     check_layout(rows)
     if rows.shape[0] > MAX_ROWS:
         raise ValueError(f"targets may have {MAX_ROWS} rows, got {rows.shape[0]}")
-
-
-def in_triton(head: Head) -> bool:
-    """Whether Triton has a loss and an encoding for this head."""
-    return isinstance(head, YOLOv1 | YOLOv3) or (isinstance(head, YOLOv2) and head.tree is None)
 
 
 def to_device(targets: Tensor, device: torch.device) -> Tensor:

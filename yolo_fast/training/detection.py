@@ -90,7 +90,8 @@ class Detection(Task):
             dataset.fingerprint(),
         )
         self._detector, self._classes = Detector(model.network, model.names, backend), len(dataset.names)
-        backends.runs_reference(backend, context.device, double=False)  # raises before any file is written
+        # A backend that cannot run raises here, before any file is written.
+        backends.runs_reference(backend, context.device, False, "yolo_loss", self._detector.head.spec)
         self._sizes = _input_sizes(model.network) if options.multi_scale else [model.network.image_size]
         to_model = match_names(dataset.names, model.names)
         samples = [sample._replace(labels=to_model[sample.labels]) for sample in dataset.split("train")]

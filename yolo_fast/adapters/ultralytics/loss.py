@@ -114,7 +114,7 @@ class DetectionLoss:
         if isinstance(host.hyp, dict):  # as in a model that no trainer has set up
             host.hyp = SimpleNamespace(**host.hyp)
         try:
-            if reason := missing_kernel(torch.device(host.device), in_triton=False):
+            if reason := missing_kernel(torch.device(host.device), "yolo_loss", YOLOv8().spec):
                 raise NotCovered(reason)
             for part in (host.assigner, host.bbox_loss, host.bce):
                 if not type(part).__module__.startswith(("ultralytics.", "torch.")):

@@ -94,7 +94,7 @@ class CheckedNms:
         key = (device, shape[1], *kwargs, *kinds)
         covered = self._covered.get(key)
         if covered is None:
-            reason = missing_kernel(device) or _difference(host, shape[1], args, kwargs)
+            reason = missing_kernel(device, "multiclass_nms") or _difference(host, shape[1], args, kwargs)
             covered = self._covered[key] = reason is None
             if reason is not None and not self._said:
                 self._said = True

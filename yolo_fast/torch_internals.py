@@ -1,0 +1,67 @@
+"""Every private name of torch that the package uses.
+
+Each saves microseconds that matter to a small call. If a torch release drops one, the public way takes over.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _find(path: str) -> Any:
+    """``torch.<path>``, or None."""
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+_profiler = torch.autograd.profiler
+_sees_profiler = hasattr(_profiler, "_is_profiler_enabled")
+_dispatch_modes = _find("_C._len_torch_dispatch_stack")
+_has_function_mode = _find("_C._is_torch_function_mode_enabled")
+_has_transforms = _find("_C._are_functorch_transforms_active")
+_is_tracing = _find("_C._is_tracing")
+_sees_interception = all((_sees_profiler, _dispatch_modes, _has_function_mode, _has_transforms, _is_tracing))
+
+
+def is_plain(tensors: Iterable[Tensor]) -> bool:
+    """Whether nothing traces, profiles or intercepts a call on these tensors.
+
+    The dispatcher would then only pass the call on, so an op calls its implementation directly, which saves
+    more time than a small kernel takes. The public way is to always call the registered op.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or not _sees_interception
+        or _profiler._is_profiler_enabled
+        or _dispatch_modes()
+        or _has_function_mode()
+        or _has_transforms()
+        or _is_tracing()
+    ):
+        return False
+    for tensor in tensors:  # noqa: SIM110 (a generator costs more than these tests)
+        if type(tensor) is not Tensor or tensor.is_neg():
+            return False
+    return True
+
+
+def may_be_profiled() -> bool:
+    """False only if no profiler runs."""
+    return not _sees_profiler or _profiler._is_profiler_enabled
+
+
+def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """``function.apply`` without its support for functorch, for calls that ``is_plain`` has passed."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+current_device: Callable[[], int] = _find("_C._cuda_getDevice") or torch.cuda.current_device
+
+# The cudaStream_t of a device's current stream. The public way builds a Stream object.
+current_stream: Callable[[int], int] = _find("_C._cuda_getCurrentRawStream") or (
+    lambda index: torch.cuda.current_stream(index).cuda_stream
+)
