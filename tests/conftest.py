@@ -16,7 +16,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     torch.set_num_threads(1)
 
 from yolo_fast import backends  # noqa: E402
-from yolo_fast.backends import native  # noqa: E402
+from yolo_fast.backends import first_use, native  # noqa: E402
 
 OTHER_ISAS = [f"cpu-{name}" for name in native.instruction_sets()[:-1]]
 KERNEL_BACKENDS = ["cpu", *OTHER_ISAS, "cuda", "triton"]
@@ -24,7 +24,8 @@ KERNEL_BACKENDS = ["cpu", *OTHER_ISAS, "cuda", "triton"]
 
 def pytest_configure(config):
     offline.set_up()
-    config.addinivalue_line("markers", "gpu: needs a real GPU")
+    config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "large: a GPU case with much work; -m 'not large' leaves a quick run")
     config.addinivalue_line(
         "markers", "backends(*names): the backends to run on; 'cpu' covers every instruction set"
     )
@@ -65,6 +66,7 @@ def replace_loader(monkeypatch):
             backends, "load", lambda asked, device: load(device) if asked == name else usual(asked, device)
         )
         monkeypatch.setattr(backends, "_chosen", {})
+        monkeypatch.setattr(first_use, "_faults", {})
 
     return replace
 
@@ -73,6 +75,8 @@ def replace_loader(monkeypatch):
 def backend(request, replace_loader):
     """What to pass as ``backend=``. Put the tensors on ``device``."""
     name, _, isa = request.param.partition("-")
+    if name == "triton":
+        pytest.importorskip("triton")
     if isa:
         replace_loader("cpu", lambda device: native.CpuKernels(native.load(isa)))
     elif name == "cuda" and not HAS_GPU:

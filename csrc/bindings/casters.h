@@ -60,7 +60,7 @@ struct type_caster<yf::Tensor> {
   }
 };
 
-// A thread count, or (device index, stream, allocate(bytes) -> address).
+// A thread count, or (device index, stream, arena's address, arena's size, allocate(bytes) -> address).
 template <>
 struct type_caster<yf::Context> {
   PYBIND11_TYPE_CASTER(yf::Context, const_name("int | tuple"));
@@ -70,10 +70,13 @@ struct type_caster<yf::Context> {
       value.threads = source.cast<int>();
       return true;
     }
-    const auto [device, stream, allocate] = source.cast<std::tuple<int, uintptr_t, handle>>();
+    const auto [device, stream, arena, arena_size, allocate] =
+        source.cast<std::tuple<int, uintptr_t, uintptr_t, size_t, handle>>();
     value.device = device;
     value.stream = stream;
-    value.allocate = [callback = allocate](size_t bytes) {
+    value.arena = reinterpret_cast<char*>(arena);
+    value.arena_left = arena_size;
+    value.allocate_in_python = [callback = allocate](size_t bytes) {
       gil_scoped_acquire gil;
       return reinterpret_cast<void*>(callback(bytes).cast<uintptr_t>());
     };

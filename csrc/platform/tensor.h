@@ -45,7 +45,22 @@ struct Context {
   int threads = 1;
   int device = 0;
   uintptr_t stream = 0;
-  std::function<void*(size_t)> allocate;  // from torch's allocator, which a CUDA graph can capture
+
+  // A GPU's scratch memory comes from torch's allocator, which a CUDA graph can capture. Python hands over an
+  // arena with the call, and is called back only for an array that does not fit.
+  mutable char* arena = nullptr;
+  mutable size_t arena_left = 0;
+  std::function<void*(size_t)> allocate_in_python;
+
+  void* allocate(size_t bytes) const {
+    if (bytes == 0) return nullptr;
+    constexpr size_t kAlignment = 256;  // as cudaMalloc's
+    const size_t padded = (bytes + kAlignment - 1) / kAlignment * kAlignment;
+    if (padded > arena_left) return allocate_in_python(bytes);
+    arena += padded;
+    arena_left -= padded;
+    return arena - padded;
+  }
 };
 
 // Throws, with the cause, if this module's kernels cannot run there.

@@ -1,5 +1,6 @@
 """Which backend runs, what is said when one cannot, and ``yolo-fast check``."""
 
+import inspect
 import subprocess
 import sys
 import warnings
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import yolo_fast
-from yolo_fast import YOLOv1, YOLOv2, YOLOv8, backends, check, ops, reference
+from yolo_fast import YOLOv1, YOLOv2, YOLOv8, backends, check, ops, reference, sample_calls
 from yolo_fast.backends import native, sources
 from yolo_fast.samples import make_pred, make_rows
 
@@ -135,10 +136,51 @@ def test_check_finds_a_wrong_kernel(replace_loader, capsys):
     replace_loader("cpu", lambda device: Wrong(native.load(native.instruction_sets()[-1])))
     assert check.run() == 1
     faults = [line.split(":")[0].strip() for line in capsys.readouterr().out.splitlines() if line[0] == " "]
-    assert faults == [f"yolo_loss, YOLO{name}" for name in ("v1", "v2", "v3", "v5", "v8", "X")]
+    assert faults == [str(job) for job in sample_calls.jobs() if job.op == "yolo_loss"]
+    assert {f"yolo_loss, YOLO{name}" for name in ("v1", "v2", "v3", "v5", "v8", "X")} <= set(faults)
 
 
 def test_check_says_why_a_backend_is_missing(replace_loader, capsys):
     replace_loader("cpu", missing("no module today"))
     assert check.run() == 0
     assert "missing, because no module today" in capsys.readouterr().out
+
+
+def test_check_covers_every_op_and_every_head():
+    jobs = list(sample_calls.jobs())
+    with_kernels = {
+        name for name in ops.__all__ if "backend" in inspect.signature(getattr(ops, name)).parameters
+    }
+    assert {job.op for job in jobs} == with_kernels
+    assert [job.head.kind for job in jobs if job.op == "encode_targets"] == ["YOLOv1", "YOLOv2", "YOLOv3"]
+    for job in jobs:  # a call that gave only padding would compare nothing
+        assert any((tensor > 0).any() for tensor in sample_calls.run(job, "cpu", torch.device("cpu"))), job
+
+
+@pytest.mark.parametrize(("lost", "status"), [("cuda", 1), ("triton", 0)])
+def test_check_fails_on_a_gpu_without_its_first_choice(replace_loader, monkeypatch, lost, status):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "a GPU")
+    monkeypatch.setattr(sample_calls, "jobs", list)
+    for name in ("cuda", "triton"):
+        replace_loader(name, missing("not today") if name == lost else lambda device: native.CpuKernels(None))
+    assert check.run() == status
+
+
+def test_check_shows_the_compilers_error(monkeypatch, tmp_path, capsys):
+    for variant in ("cuda", "riscv"):
+        (tmp_path / variant).mkdir()
+        (tmp_path / variant / sources.BUILD_LOG).write_text("device.h(3): error: no such luck\n")
+    monkeypatch.setattr(native, "MODULES", tmp_path)
+    monkeypatch.setattr(sample_calls, "jobs", list)
+    check.run()
+    assert capsys.readouterr().out.endswith("was not built:\n    device.h(3): error: no such luck\n")
+    with pytest.raises(backends.Unavailable, match="`yolo-fast check` shows why"):
+        native.load("riscv")
+
+
+def test_an_old_triton_is_refused(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("triton"), "__version__", "3.5.1+git0a1b")
+    with pytest.raises(backends.Unavailable, match=r"Triton is 3\.5\.1.*need 3\.6"):
+        backends.load("triton", GPU)

@@ -77,5 +77,7 @@ def module(device, sanitize=False):
 class EmulatedCuda(native.CudaKernels):
     """The CUDA backend on CPU tensors."""
 
+    max_arena = 0  # so that AddressSanitizer knows the bounds of each scratch array
+
     def run(self, kernel, *arguments):
         return self.run_on(0, 0, kernel, arguments)

@@ -6,7 +6,7 @@ and ``options``, the names of any choices that take another kernel, such as an o
 
 import functools
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -30,6 +30,12 @@ DEFAULTS = {"cpu": ["cpu"], "cuda": ["triton"] if torch.version.hip else ["cuda"
 
 _MAX_CHOSEN = 1024  # a program may make a new head at every step
 _chosen: dict[tuple[Any, ...], Kernels | None] = {}  # None is the reference
+
+
+class _Choice(NamedTuple):
+    kernels: Kernels | None = None  # None is the reference
+    causes: str = ""  # why the backends before it cannot run
+    confirmed: bool = True  # False until it has been compared with the CPU
 
 
 def runs_reference(
@@ -76,8 +82,8 @@ def find(
     device: torch.device, op: str, spec: str | None = None, options: tuple[str, ...] = ()
 ) -> Kernels | str:
     """The kernels that run the call by default, or else why none can. It does not warn."""
-    found, causes = _first(None, device, _job(op, spec, options))
-    return found or causes
+    choice = _first(None, device, _job(op, spec, options))
+    return choice.kernels or choice.causes
 
 
 def load(name: str, device: torch.device) -> Kernels:
@@ -109,34 +115,43 @@ def _choose(
 ) -> Kernels | None:
     if backend is not None and backend not in NAMES:
         raise ValueError(f"backend must be None or one of {', '.join(map(repr, NAMES))}, got {backend!r}")
-    found = None
-    if backend != "reference":
-        job = _job(op, spec, options)
-        found, causes = _first(backend, device, job)
-        if backend and not found:
-            raise Unavailable(f"backend={backend!r} cannot run: {causes}")
-        if causes and job:
-            runs = f"its {found.name} backend" if found else "its slower reference"
-            _warn_once(f"yolo_fast runs {runs} on {device}: {causes}")
+    job = _job(op, spec, options)
+    found, causes, confirmed = _Choice() if backend == "reference" else _first(backend, device, job)
+    if backend and causes:
+        raise Unavailable(f"backend={backend!r} cannot run: {causes}")
+    if causes and job:
+        runs = f"its {found.name} backend" if found else "its slower reference"
+        _warn_once(f"yolo_fast runs {runs} on {device}: {causes}")
+    if not confirmed:
+        _warn_once(
+            f"yolo_fast is captured in a CUDA graph before it could check its kernels on {device}: "
+            "call each op once before the capture"
+        )
+        return found
     if len(_chosen) >= _MAX_CHOSEN:
         _chosen.clear()
     _chosen[backend, device, op, spec, options] = found
     return found
 
 
-def _first(backend: str | None, device: torch.device, job: Job | None) -> tuple[Kernels | None, str]:
-    """The first kernels that can run ``job``, if any, and why those before them cannot."""
+def _first(backend: str | None, device: torch.device, job: Job | None) -> _Choice:
+    """The named backend, or else the first default that can run ``job``."""
     if job is None:
-        return None, "a head from outside yolo_fast has no kernels"
+        return _Choice(causes="a head from outside yolo_fast has no kernels")
     causes: list[str] = []
     for name in [backend] if backend else DEFAULTS.get(device.type, []):
         try:
             if not _CLASSES[name].supports(job):
                 raise Unavailable(f"the {name} backend has no kernel for {job}")
-            return load(name, device), "; ".join(causes)
+            found = load(name, device)
+            if backend or name == "cpu":
+                return _Choice(found)
+            from yolo_fast.backends import first_use  # it imports the ops, which import this package
+
+            return _Choice(found, "; ".join(causes), first_use.confirm(name, device, job))
         except Unavailable as error:
             causes.append(str(error))
-    return None, "; ".join(causes) or "it has no kernels there"
+    return _Choice(causes="; ".join(causes) or "it has no kernels there")
 
 
 @functools.cache

@@ -1,11 +1,15 @@
 """Calls into the Triton kernels, which are imported on first use."""
 
 import importlib
+import threading
 from typing import Any
 
 import torch
 
 from yolo_fast.backends.base import Job, Kernels, Unavailable
+from yolo_fast.torch_internals import current_device
+
+MIN_VERSION = (3, 6)
 
 # Each op that Triton has, with its heads. detect decodes in PyTorch, and then calls multiclass_nms.
 _DARKNET = ("YOLOv1", "YOLOv2", "YOLOv3")
@@ -19,6 +23,8 @@ _HEADS_OF_OP = {
 }
 _OPTIONS = {"iou"}
 
+_knobs_lock = threading.Lock()  # Triton's settings belong to the whole process
+
 
 class TritonKernels(Kernels):
     name = "triton"
@@ -28,12 +34,17 @@ class TritonKernels(Kernels):
             import triton
         except ImportError as error:
             raise Unavailable(f"Triton does not import: {error}") from error
+        if tuple(map(int, triton.__version__.split(".")[:2])) < MIN_VERSION:
+            raise Unavailable(
+                f"Triton is {triton.__version__}, and the kernels need {'.'.join(map(str, MIN_VERSION))}"
+            )
         if device.type != "cuda" and not (device.type == "cpu" and triton.knobs.runtime.interpret):
             raise Unavailable(
                 f"Triton needs tensors on a GPU (or TRITON_INTERPRET=1), and these are on {device}"
             )
         self.launchers = importlib.import_module("yolo_fast.kernels")
         self.index = device.index if device.type == "cuda" else -1
+        self.amd_knobs = triton.knobs.amd if torch.version.hip else None
 
     @staticmethod
     def supports(job: Job) -> bool:
@@ -43,8 +54,17 @@ class TritonKernels(Kernels):
         return job.head is None or (job.head.kind in _HEADS_OF_OP[job.op] and not needs_tree)
 
     def run(self, kernel: str, *arguments: Any) -> Any:
-        launcher = getattr(self.launchers, kernel)
-        if self.index < 0:
-            return launcher(*arguments)
+        if self.index < 0 or current_device() == self.index:
+            return self._launch(kernel, arguments)
         with torch.cuda.device(self.index):
+            return self._launch(kernel, arguments)
+
+    def _launch(self, kernel: str, arguments: tuple[Any, ...]) -> Any:
+        launcher = getattr(self.launchers, kernel)
+        if self.amd_knobs is None:
+            return launcher(*arguments)
+        # As a buffer atomic, tl.atomic_xchg does not compile for gfx942, gfx950 or gfx1201. The scope puts
+        # the setting back for other people's kernels.
+        with _knobs_lock, self.amd_knobs.scope():
+            self.amd_knobs.use_buffer_atomics = False
             return launcher(*arguments)

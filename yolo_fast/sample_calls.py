@@ -1,0 +1,127 @@
+"""A small seeded call of each op, for comparing backends: at a GPU's first use, and in ``yolo-fast check``.
+
+A new op needs a line in ``OPS``. A new head needs none.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from yolo_fast import heads, ops
+from yolo_fast.backends.base import Job
+from yolo_fast.heads import Head
+from yolo_fast.samples import make_pred, make_rows
+
+_SIZE = (64, 96)
+_BATCH = 2
+_CLASSES = 5
+_TOLERANCE = 1e-3
+
+
+class Inputs(NamedTuple):
+    """Drawn on the CPU from generators of their own, so they are alike on every device."""
+
+    head: Any
+    device: torch.device
+
+    def pred(self) -> list[Tensor]:
+        return [tensor.float() for tensor in make_pred(self.head, _BATCH, _SIZE, self.device)]
+
+    def rows(self) -> Tensor:
+        return make_rows(_BATCH, 6, _CLASSES, self.device).float()
+
+    def batch(self) -> tuple[Tensor, Tensor]:
+        """``boxes [N, A, 4]``, of which many overlap, and ``scores [N, A, C]``."""
+        generator = torch.Generator().manual_seed(2)
+        values = torch.rand(_BATCH, 80, 4 + _CLASSES, generator=generator, dtype=torch.float32)
+        boxes = torch.cat([values[..., :2], values[..., :2] + values[..., 2:4] + 0.5], -1)
+        return (50 * boxes).to(self.device), values[..., 4:].to(self.device)
+
+    def one_list(self) -> tuple[Tensor, Tensor]:
+        """One image's boxes and scores."""
+        boxes, scores = self.batch()
+        return boxes[0], scores[0, :, 0]
+
+    def labels(self) -> Tensor:
+        """For ``one_list``."""
+        return self.batch()[1][0].argmax(1)
+
+
+def _loss_and_gradients(inputs: Inputs, **keywords: Any) -> list[Tensor]:
+    pred = [tensor.requires_grad_() for tensor in inputs.pred()]
+    loss = ops.yolo_loss(pred, inputs.rows(), inputs.head, image_size=_SIZE, reduction="sum", **keywords)
+    return [loss.detach(), *torch.autograd.grad(100 * loss, pred)]  # scaled clear of the absolute tolerance
+
+
+class Op(NamedTuple):
+    call: Callable[..., Any]  # takes Inputs, and keywords for the op
+    heads: str = "none"  # which heads it takes: "none", "all" or "some"
+    options: Sequence[tuple[str, ...]] = ((),)  # each Job.options that takes a kernel of its own
+
+
+OPS = {
+    "yolo_loss": Op(_loss_and_gradients, "all"),
+    "encode_targets": Op(
+        lambda x, **k: ops.encode_targets(x.rows(), x.head, batch_size=_BATCH, image_size=_SIZE, **k), "some"
+    ),
+    "detect": Op(
+        lambda x, **k: ops.detect(
+            x.pred(), x.head, image_size=_SIZE, score_threshold=0.05, max_detections=10, **k
+        ),
+        "all",
+    ),
+    "multiclass_nms": Op(
+        lambda x, **k: ops.multiclass_nms(*x.batch(), multi_label=True, max_detections=20, **k)
+    ),
+    "nms": Op(lambda x, **k: ops.nms(*x.one_list(), 0.5, **k)),
+    "batched_nms": Op(lambda x, **k: ops.batched_nms(*x.one_list(), x.labels(), 0.5, **k)),
+}
+
+# The keywords that each of a Job's options stands for.
+KEYWORDS: dict[str, dict[str, Any]] = {"iou": {}}
+
+
+def jobs() -> Iterator[Job]:
+    """Every op, with each built-in head and each set of options that it takes."""
+    for name, op in OPS.items():
+        for head in [None] if op.heads == "none" else [kind() for kind in heads._HEADS.values()]:
+            for options in op.options:
+                job = Job(name, head, options)
+                if op.heads != "some" or _is_accepted(job):
+                    yield job
+
+
+def _is_accepted(job: Job) -> bool:
+    try:
+        run(job, "reference", torch.device("cpu"))
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def run(job: Job, backend: str, device: torch.device) -> list[Tensor]:
+    """The results, on the CPU. The head is a small one of the same kind as the job's."""
+    head: Head | None = job.head and type(job.head)(num_classes=_CLASSES)
+    keywords = {name: value for option in job.options for name, value in KEYWORDS[option].items()}
+    results = OPS[job.op].call(Inputs(head, device), backend=backend, **keywords)
+    return [tensor.cpu() for tensor in ([results] if isinstance(results, Tensor) else results)]
+
+
+def fault(job: Job, backend: str, device: torch.device, expected: Sequence[Tensor]) -> str | None:
+    """How this backend fails, or differs from ``expected``, if it does."""
+    try:
+        found = run(job, backend, device)
+    except torch.OutOfMemoryError:  # says nothing about the backend
+        raise
+    except Exception as error:  # Triton's compiler and launcher raise many types
+        return f"{type(error).__name__}: {' '.join(str(error).split())}"
+    for index, (ours, right) in enumerate(zip(found, expected, strict=True)):
+        if ours.shape != right.shape:
+            return f"result {index} has shape {list(ours.shape)}, not {list(right.shape)}"
+        tolerance = _TOLERANCE if right.is_floating_point() else 0
+        wrong = ~torch.isclose(ours.double(), right.double(), rtol=tolerance, atol=tolerance)
+        if wrong.any():
+            return f"result {index} has {ours[wrong][0].item():.6g} in place of {right[wrong][0].item():.6g}"
+    return None
