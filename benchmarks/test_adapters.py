@@ -1,9 +1,9 @@
-"""Each adapter beside its host: the loss and NMS alone, and then whole steps, of which they are a part."""
+"""Each adapter beside its library: the loss and NMS alone, and then whole steps, of which they are a part."""
 
 import copy
 from functools import partial
 
-import hosts
+import libraries
 import numpy as np
 import pytest
 import torch
@@ -16,12 +16,12 @@ OURS = "yolo_fast"
 PREDICT, VALIDATE = {"conf_thres": 0.25}, {"conf_thres": 0.001, "multi_label": True}
 
 
-def beside(host):
-    return pytest.mark.parametrize("contender", [OURS, host])
+def beside(library):
+    return pytest.mark.parametrize("contender", [OURS, library])
 
 
 def assert_same_rows(ours, theirs):
-    """The hosts' class offsets and tie order may change a row in a hundred."""
+    """The libraries' class offsets and tie order may change a row in a hundred."""
     ours, theirs = (
         {(i, *row) for i, rows in enumerate(found) for row in rows.tolist()} for found in (ours, theirs)
     )
@@ -44,11 +44,11 @@ def assert_same_rows(ours, theirs):
     ids=str,
 )
 def test_ultralytics_loss(measure, contender, device, images, size, classes, boxes, reg_max):
-    host = pytest.importorskip("ultralytics.utils.loss")
-    model = hosts.ultralytics_model(classes, reg_max, device=device)
-    preds = hosts.ultralytics_preds(model, images, size)
-    batch = hosts.ultralytics_batch(make_rows(images, boxes, classes, device))
-    ours, theirs = ultralytics.DetectionLoss(model), host.v8DetectionLoss(model)
+    library = pytest.importorskip("ultralytics.utils.loss")
+    model = libraries.ultralytics_model(classes, reg_max, device=device)
+    preds = libraries.ultralytics_preds(model, images, size)
+    batch = libraries.ultralytics_batch(make_rows(images, boxes, classes, device))
+    ours, theirs = ultralytics.DetectionLoss(model), library.v8DetectionLoss(model)
     criterion = ours if contender == OURS else theirs
     if contender == OURS:
         with torch.no_grad():
@@ -71,7 +71,7 @@ def test_yolov5_loss(measure, contender, device, images, size, classes, boxes):
         torch.randn(images, 3, size // s, size // s, 5 + classes, device=device).requires_grad_()
         for s in head.strides
     ]
-    criterion = yolov5.ComputeLoss(hosts.yolov5_model(head))
+    criterion = yolov5.ComputeLoss(libraries.yolov5_model(head))
     losses = {
         OURS: lambda: criterion(pred, targets)[0],
         "eager PyTorch": lambda: reference.yolo_loss(pred, targets, head, reduction="sum")[None],
@@ -107,7 +107,7 @@ def scene(request, name):
     source, images, options = SCENES[name]
     if isinstance(source, str):
         return real_output(request.getfixturevalue("data_dir"), source, images), dict(options)
-    return hosts.crowded(*source).mT, dict(options)
+    return libraries.crowded(*source).mT, dict(options)
 
 
 @beside("ultralytics")
@@ -144,9 +144,9 @@ def test_yolov5_nms(measure, request, contender, device, name):
     x = torch.cat([x[..., :4], objectness, x[..., 4:] / objectness.clamp(min=1e-9)], 2).to(device)
     options["nm"] = x.shape[2] - 5 - classes
     assert_same_rows(
-        yolov5.non_max_suppression(x, conf, **options), hosts.plain_yolov5_nms(x, conf, **options)
+        yolov5.non_max_suppression(x, conf, **options), libraries.plain_yolov5_nms(x, conf, **options)
     )
-    nms = yolov5.non_max_suppression if contender == OURS else hosts.plain_yolov5_nms
+    nms = yolov5.non_max_suppression if contender == OURS else libraries.plain_yolov5_nms
     measure(f"YOLOv5 NMS, {device}, {name}", contender, lambda: nms(x, conf, **options))
 
 
@@ -154,7 +154,10 @@ def test_yolov5_nms(measure, request, contender, device, name):
 @pytest.mark.parametrize("name", ["FasterRCNN", "RetinaNet", "FCOS", "SSD"])
 def test_torchvision_image(measure_in_turns, device, name, size):
     pytest.importorskip("torchvision")
-    stock, images = hosts.torchvision_model(name, size).to(device), [torch.rand(3, size, size, device=device)]
+    stock, images = (
+        libraries.torchvision_model(name, size).to(device),
+        [torch.rand(3, size, size, device=device)],
+    )
     fast = torchvision.accelerate(copy.deepcopy(stock))
     assert_same_rows([fast(images)[0]["boxes"]], [stock(images)[0]["boxes"]])
     case = f"{name} on a one-layer backbone, {device}, one image of {size}"
@@ -167,11 +170,11 @@ def smooth_images(count, size):
 
 
 def yolov8n(device, boxes):
-    """The network, a batch of 8 at 640 pixels, our criterion and the host's."""
+    """The network, a batch of 8 at 640 pixels, our criterion and Ultralytics'."""
     images = smooth_images(8, 640)
-    model = hosts.calibrated("yolov8n.yaml", images).model.to(device)
+    model = libraries.calibrated("yolov8n.yaml", images).model.to(device)
     model.args = pytest.importorskip("ultralytics.cfg").get_cfg()
-    batch = hosts.ultralytics_batch(make_rows(8, boxes, 80, device)) | {"img": images.to(device)}
+    batch = libraries.ultralytics_batch(make_rows(8, boxes, 80, device)) | {"img": images.to(device)}
     return model, batch, ultralytics.DetectionLoss(model), model.init_criterion()
 
 
@@ -194,7 +197,7 @@ def test_training_step(measure_in_turns, tame_ultralytics, device, boxes):
 def test_validation_pass(measure_in_turns, tame_ultralytics, device, boxes):
     """The network, the loss and NMS, as after each epoch. 2,000 scores an image pass."""
     model, batch, ours, theirs = yolov8n(device, boxes)
-    host_nms = pytest.importorskip("ultralytics.utils.nms").non_max_suppression
+    stock_nms = pytest.importorskip("ultralytics.utils.nms").non_max_suppression
     threshold = model(batch["img"])[0][:, 4:].flatten().topk(8 * 2000).values[-1].item()
 
     def validate(criterion, nms):
@@ -204,7 +207,7 @@ def test_validation_pass(measure_in_turns, tame_ultralytics, device, boxes):
 
     fast, stock = (
         partial(validate, ours, ultralytics.non_max_suppression),
-        partial(validate, theirs, host_nms),
+        partial(validate, theirs, stock_nms),
     )
     assert_same_rows(fast(), stock())
     case = f"yolov8n validation pass, {device}, 8 x 640, {boxes} boxes"
@@ -215,7 +218,7 @@ def test_validation_pass(measure_in_turns, tame_ultralytics, device, boxes):
 def test_predicted_image(measure_in_turns, tame_ultralytics, device, size):
     """``model.predict`` from a tensor to its results. One box in a hundred passes."""
     images = smooth_images(2, size)
-    stock, fast = (hosts.calibrated("yolov8n.yaml", images) for _ in range(2))
+    stock, fast = (libraries.calibrated("yolov8n.yaml", images) for _ in range(2))
     ultralytics.accelerate(fast)
     with torch.no_grad():
         threshold = stock.model(images[:1])[0][0, 4:].amax(0).quantile(0.99).item()

@@ -1,6 +1,6 @@
 """Whole Ultralytics runs on BCCD, with and without ``accelerate``. Add ``-s`` to see the figures."""
 
-import hosts
+import libraries
 import pytest
 import torch
 
@@ -20,7 +20,7 @@ def train(model, **options):
 
 
 def nudged(name):
-    """The host alone for one epoch, with its first weights one rounding step away: how far runs may drift."""
+    """Ultralytics alone for one epoch, its first weights one rounding step away: how far runs may drift."""
 
     def nudge(trainer):
         weights = next(trainer.model.parameters()).data
@@ -38,17 +38,17 @@ def batches_together(first, second):
 
 @pytest.mark.parametrize("name", ["yolov8n.yaml", "yolo26n.yaml"])
 def test_same_losses_and_map(name, data_dir, tmp_path, caplog, tame_ultralytics):
-    options = {"data": hosts.bccd_for_ultralytics(data_dir / "bccd", tmp_path), "project": str(tmp_path)}
+    options = {"data": libraries.bccd_for_ultralytics(data_dir / "bccd", tmp_path), "project": str(tmp_path)}
     stock, fast = YOLO(name), accelerate(YOLO(name))
-    asked = hosts.also_ask_the_host(fast)
+    asked = libraries.also_ask_ultralytics(fast)
     theirs, ours = train(stock, **options), train(fast, **options)
     errors, control = (ours / torch.tensor(asked)[:, 2] - 1).abs(), train(nudged(name), **options)
     maps = [model.val(**COMMON, **options).box for model in (fast, YOLO(fast.trainer.best), stock)]
     print(f"\n{name}, {len(ours)} batches")
     print(f"loss on the same predictions: median error {errors.median():.1e}, worst {errors.max():.1e}")
-    for title, losses in (("our run", ours), ("the host's nudged run", control)):
-        print(f"{title} is within 0.001 of the host's for {batches_together(losses, theirs)} batches")
-    for title, box in zip(["ours", "our weights, the host's val", "the host's run"], maps, strict=True):
+    for title, losses in (("our run", ours), ("Ultralytics' nudged run", control)):
+        print(f"{title} is within 0.001 of Ultralytics' for {batches_together(losses, theirs)} batches")
+    for title, box in zip(["ours", "our weights, Ultralytics' val", "Ultralytics' run"], maps, strict=True):
         print(f"{title}: mAP50 {box.map50:.5f}, mAP50-95 {box.map:.5f}")
     assert "yolo_fast:" not in caplog.text
     assert errors.max() < 1e-3

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from hosts import run_examples
+from doc_examples import run_examples
 
 from yolo_fast import ops
 

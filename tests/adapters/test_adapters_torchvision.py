@@ -2,9 +2,10 @@ import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
-import hosts
+import libraries
 import pytest
 import torch
+from doc_examples import run_examples
 
 from yolo_fast import ops
 from yolo_fast.adapters.torchvision import accelerate, restore
@@ -28,7 +29,7 @@ def calls(monkeypatch):
     ("name", "calls_an_image"), [("FasterRCNN", 2), ("RetinaNet", 1), ("FCOS", 1), ("SSD", 1)]
 )
 def test_one_model_gets_our_nms_and_the_same_detections(name, calls_an_image, calls):
-    model, function = hosts.torchvision_model(name, 64), torchvision.ops.boxes.batched_nms
+    model, function = libraries.torchvision_model(name, 64), torchvision.ops.boxes.batched_nms
     other, expected, attributes = copy.deepcopy(model), model(IMAGES), [set(vars(m)) for m in model.modules()]
     assert all(len(image["boxes"]) > 5 for image in expected)
 
@@ -42,7 +43,7 @@ def test_one_model_gets_our_nms_and_the_same_detections(name, calls_an_image, ca
 
 
 def test_a_copy_is_accelerated_on_its_own_and_a_pickle_is_not(calls):
-    model = accelerate(hosts.torchvision_model("SSD", 64))
+    model = accelerate(libraries.torchvision_model("SSD", 64))
     clone, saved = copy.deepcopy(model), pickle.dumps(model)
     clone.detections_per_img = 2
     assert len(clone(IMAGES[:1])[0]["boxes"]) == 2
@@ -54,7 +55,7 @@ def test_a_copy_is_accelerated_on_its_own_and_a_pickle_is_not(calls):
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::FutureWarning")
 def test_a_compiled_model_is_accelerated_and_a_traced_one_is_not(calls, recwarn):
-    model = hosts.torchvision_model("SSD", 64)
+    model = libraries.torchvision_model("SSD", 64)
     expected = model(IMAGES[:1])
     accelerate(model)
     model.postprocess_detections = torch.compile(model.postprocess_detections, backend="eager")
@@ -62,13 +63,13 @@ def test_a_compiled_model_is_accelerated_and_a_traced_one_is_not(calls, recwarn)
     assert len(calls) == 1
     assert not [warning for warning in recwarn if "Dynamo" in str(warning.message)]
 
-    model = accelerate(hosts.torchvision_model("SSD", 64))
+    model = accelerate(libraries.torchvision_model("SSD", 64))
     traced = torch.jit.trace(lambda image: model([image])[0]["boxes"], IMAGES[0], check_trace=False)
     assert "torchvision::nms" in str(traced.inlined_graph)
     assert len(calls) == 1
 
 
-def test_other_threads_keep_the_hosts_nms_meanwhile(calls):
+def test_other_threads_keep_the_stock_nms_meanwhile(calls):
     boxes = torch.tensor([[0.0, 0, 1, 1]] * 3)
 
     def suppress(count):
@@ -95,5 +96,5 @@ def test_a_model_without_nms_is_an_error():
 
 
 def test_the_example_in_the_docs(calls):
-    variables = hosts.run_examples("adapters.md", "torchvision")
+    variables = run_examples("adapters.md", "torchvision")
     assert len(variables["detections"]) == len(calls) == 1

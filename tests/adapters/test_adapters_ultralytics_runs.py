@@ -3,20 +3,21 @@
 import atexit
 import datetime
 import functools
+import logging
 import os
 import socket
 import sys
 from collections import defaultdict
 from types import SimpleNamespace
 
-import hosts
+import libraries
 import pytest
 import torch
+from doc_examples import run_examples
 from PIL import Image
 
 from yolo_fast import ops
-from yolo_fast.adapters.ultralytics import DetectionLoss, accelerate, restore
-from yolo_fast.adapters.ultralytics.callbacks import use_our_loss, use_our_nms
+from yolo_fast.adapters.ultralytics import accelerate, criterion, restore
 from yolo_fast.samples import make_rows
 
 ultralytics = pytest.importorskip("ultralytics")
@@ -39,8 +40,8 @@ def write_data(folder, images, labels):
     for i, (image, rows) in enumerate(zip(images, labels, strict=True)):
         path = folder / "images" / "val" / f"{i}.png"
         Image.fromarray((image * 255).round().byte().permute(1, 2, 0).numpy()).save(path)
-        hosts.write_labels(path, rows.tolist())
-    return hosts.write_data_yaml(folder, [str(i) for i in range(80)], train="images/val")
+        libraries.write_labels(path, rows.tolist())
+    return libraries.write_data_yaml(folder, [str(i) for i in range(80)], train="images/val")
 
 
 @pytest.fixture
@@ -50,7 +51,7 @@ def made_up(tmp_path, images):
 
 @pytest.fixture
 def nms_calls(monkeypatch):
-    """The batch size of each call of our NMS, but for the one-image batch that checks the host."""
+    """The batch size of each call of our NMS, but for the one-image batch that checks Ultralytics."""
     calls, real = [], ops.multiclass_nms
 
     def counted(boxes, scores, **options):
@@ -62,10 +63,13 @@ def nms_calls(monkeypatch):
 
 
 def is_ours(model):
-    criterion = getattr(model, "criterion", None)
-    return all(
-        isinstance(getattr(criterion, name, criterion), DetectionLoss) for name in ("one2many", "one2one")
-    )
+    loss = getattr(model, "criterion", None)
+    branches = [getattr(loss, name, loss) for name in ("one2many", "one2one")]
+    return all(hasattr(branch, "_checked_loss") and branch._checked_loss.covered for branch in branches)
+
+
+def our_lines(caplog):
+    return [line.removeprefix("yolo_fast: ") for line in caplog.messages if line.startswith("yolo_fast: ")]
 
 
 def train(model, folder, **options):
@@ -74,11 +78,33 @@ def train(model, folder, **options):
 
     def record(trainer):
         losses.append(trainer.loss.item())
-        ours.update(map(is_ours, (trainer.model, trainer.ema.ema)))
+        ours.add(is_ours(trainer.model))
 
     model.add_callback("on_train_batch_end", record)
+    model.add_callback("on_train_end", lambda trainer: ours.add(is_ours(trainer.ema.ema)))
     model.train(**(options if "resume" in options else TRAIN | options | {"project": str(folder)}))
     return losses, ours
+
+
+def train_briefly(model, **options):
+    """The losses of two batches, each an epoch, without the validation and saving that end a run."""
+    losses = []
+
+    def record(trainer):
+        losses.append(trainer.loss.item())
+        if len(losses) == 2:
+            raise KeyboardInterrupt
+
+    model.add_callback("on_train_batch_end", record)
+    with pytest.raises(KeyboardInterrupt):
+        model.train(**TRAIN | options, val=False, save=False)
+    return losses
+
+
+def ours_among(*objects):
+    """Those of the objects and their attributes that come from yolo_fast."""
+    values = [*objects, *(value for x in objects for value in getattr(x, "__dict__", {}).values())]
+    return [value for value in values if type(value).__module__.startswith("yolo_fast")]
 
 
 def needs_yolo_fast(checkpoint):
@@ -88,8 +114,9 @@ def needs_yolo_fast(checkpoint):
 
 
 @pytest.mark.parametrize("name", ["yolov8n.yaml", "yolo26n.yaml"])
-def test_training_on_bccd_gives_the_hosts_losses(name, data_dir, tmp_path, nms_calls, caplog):
-    data = hosts.bccd_for_ultralytics(data_dir / "bccd", tmp_path / "data", limit=8)
+def test_training_on_bccd_gives_the_stock_losses(name, data_dir, tmp_path, nms_calls, caplog):
+    caplog.set_level(logging.INFO, "yolo_fast")
+    data = libraries.bccd_for_ultralytics(data_dir / "bccd", tmp_path / "data", limit=8)
     stock, fast = YOLO(name), accelerate(YOLO(name))
     expected, ours = train(stock, tmp_path / "stock", data=data)
     assert (len(expected), ours, nms_calls) == (4, {False}, [])
@@ -98,7 +125,7 @@ def test_training_on_bccd_gives_the_hosts_losses(name, data_dir, tmp_path, nms_c
     assert nms_calls
     assert losses == pytest.approx(expected, rel=1e-3)
     assert fast.metrics.results_dict == pytest.approx(stock.metrics.results_dict, abs=1e-3)
-    assert "yolo_fast" not in caplog.text
+    assert our_lines(caplog) == ["train: replaced loss", "val: replaced NMS"]
 
 
 def test_a_resumed_run_keeps_our_loss_and_the_schedule_of_the_branches(made_up, tmp_path):
@@ -124,7 +151,7 @@ def test_two_processes_train_with_our_loss_though_one_has_no_boxes(images, tmp_p
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # loopback
 
     class OnTwoCpus(ultralytics.models.yolo.detect.DetectionTrainer):
-        """The host's own launch and loop, without the three places where it insists on GPUs."""
+        """Ultralytics' own launch and loop, without the three places where it insists on GPUs."""
 
         def __init__(self, *args, **kwargs):
             super().__init__(*args, **kwargs)
@@ -148,14 +175,14 @@ def test_two_processes_train_with_our_loss_though_one_has_no_boxes(images, tmp_p
             atexit.register(os._exit, 0)  # Gloo's threads can abort an interpreter that is shutting down
 
     model, labels = accelerate(YOLO("yolo26n.yaml")), make_rows(1, 3, 80)[:, 1:].split([3, 0, 0, 0])
-    batches = hosts.also_ask_the_host(model)
+    batches = libraries.also_ask_ultralytics(model)
     data = write_data(tmp_path / "data", images, labels)
     model.train(OnTwoCpus, **TRAIN, data=data, project=str(tmp_path), mosaic=0.0)
 
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert torch.equal(first["weights"], second["weights"])
     for report in (first, second):
-        assert (report["ours"], report["nms"]) == (True, "yolo_fast.adapters.hosts")
+        assert (report["ours"], report["nms"]) == (True, "yolo_fast.adapters.patching")
     boxes, ours, theirs = zip(*first["batches"], *second["batches"], strict=True)
     assert sorted(map(bool, boxes)) == [False, False, True, True]
     assert ours == pytest.approx(theirs, rel=1e-4)
@@ -163,8 +190,8 @@ def test_two_processes_train_with_our_loss_though_one_has_no_boxes(images, tmp_p
 
 
 @pytest.mark.parametrize("name", ["yolov8n.yaml", "yolo26n.yaml"])
-def test_validation_gives_the_hosts_map(name, images, tmp_path, nms_calls):
-    model = hosts.calibrated(name, images)
+def test_validation_gives_the_stock_map(name, images, tmp_path, nms_calls):
+    model = libraries.calibrated(name, images)
     found = model.predict(images, conf=0.01, max_det=20, **QUIET)
     labels = [torch.column_stack([image.boxes.cls, image.boxes.xywhn])[::2] for image in found]
     options = QUIET | {
@@ -188,12 +215,12 @@ def predictions(model, images):
 
 @pytest.mark.parametrize("name", ["yolov8n.yaml", "yolov8n-seg.yaml", "yolov8n-pose.yaml"])
 def test_prediction_is_accelerated_for_one_model_until_it_is_undone(name, images, nms_calls):
-    model, host_nms = hosts.calibrated(name, images), sys.modules["ultralytics.utils.nms"]
-    function, expected = host_nms.non_max_suppression, predictions(model, images)
+    model, stock_nms = libraries.calibrated(name, images), sys.modules["ultralytics.utils.nms"]
+    function, expected = stock_nms.non_max_suppression, predictions(model, images)
     assert sum(map(len, expected))
     torch.testing.assert_close(predictions(accelerate(accelerate(model)), images), expected, rtol=0, atol=0)
     assert nms_calls == [4]
-    assert host_nms.non_max_suppression is function
+    assert stock_nms.non_max_suppression is function
     predictions(YOLO("yolov8n.yaml"), images)
     predictions(restore(model), images)
     assert nms_calls == [4]
@@ -201,9 +228,9 @@ def test_prediction_is_accelerated_for_one_model_until_it_is_undone(name, images
 
 
 def test_a_tracker_gets_the_features_of_the_kept_points(images, nms_calls):
-    model, features = hosts.calibrated("yolov8n.yaml", images), []
+    model, features = libraries.calibrated("yolov8n.yaml", images), []
 
-    def keep_features(predictor):  # as the host's re-identification does, which asks NMS for its indices
+    def keep_features(predictor):  # as Ultralytics' re-identification does, which asks NMS for its indices
         head = predictor.model.model.model[-1]
         head.register_forward_pre_hook(lambda _, inputs: setattr(predictor, "_feats", list(inputs[0])))
 
@@ -215,25 +242,111 @@ def test_a_tracker_gets_the_features_of_the_kept_points(images, nms_calls):
     torch.testing.assert_close(*features, rtol=0, atol=0)
 
 
-def test_rotated_boxes_keep_the_hosts_nms(images, nms_calls, caplog):
-    model = hosts.calibrated("yolov8n-obb.yaml", images)
+def test_rotated_boxes_keep_the_stock_nms(images, nms_calls, caplog):
+    model = libraries.calibrated("yolov8n-obb.yaml", images)
     expected = predictions(model, images)
     for _ in range(2):
         torch.testing.assert_close(predictions(accelerate(model), images), expected)
-    assert caplog.messages == ["yolo_fast: keeping Ultralytics' NMS: rotated boxes are not covered"]
+    assert our_lines(caplog)[0] == "keeping Ultralytics' NMS: rotated boxes are not covered"
 
 
-def test_another_tasks_loss_stays_the_hosts(caplog):
-    model = YOLO("yolov8n-seg.yaml").model
-    model.args = ultralytics.cfg.get_cfg()
-    trainer = type("Trainer", (), {"model": model, "ema": type("Average", (), {"ema": model})})
-    use_our_loss(trainer)
-    assert getattr(model, "criterion", None) is None
-    assert caplog.messages == [
-        "yolo_fast: keeping Ultralytics' loss: v8SegmentationLoss is not the stock detection loss"
-    ]
-    with pytest.raises(TypeError, match="DetectionLoss"):
+def custom_loss(trainer):
+    class Tripled(ultralytics.utils.loss.v8DetectionLoss):
+        def __call__(self, preds, batch):
+            losses, items = super().__call__(preds, batch)
+            return 3 * losses, items
+
+    trainer.model.init_criterion = lambda: Tripled(trainer.model)
+
+
+def class_weights(trainer):
+    trainer.model.class_weights = torch.linspace(1, 9, 80)
+
+
+def new_criterion(trainer):
+    class_weights(trainer)
+    trainer.model.criterion = trainer.model.init_criterion()
+
+
+@pytest.mark.parametrize(
+    ("event", "callback", "covered"),
+    [
+        ("on_train_start", custom_loss, False),
+        ("on_train_batch_start", class_weights, True),
+        ("on_train_epoch_end", new_criterion, True),
+    ],
+)
+def test_what_a_callback_does_to_the_loss_counts(event, callback, covered, made_up, tmp_path):
+    runs = []
+    for model in (YOLO("yolov8n.yaml"), accelerate(YOLO("yolov8n.yaml"))):
+        model.add_callback(event, callback)
+        runs.append(train_briefly(model, data=made_up, project=str(tmp_path)))
+    assert runs[1] == pytest.approx(runs[0], rel=1e-3)
+    assert is_ours(model.trainer.model) == covered
+    assert ("init_criterion" in vars(model.trainer.model)) == (callback is custom_loss)
+
+
+def test_yoloe_chooses_its_loss_by_the_first_batch(made_up, tmp_path, monkeypatch, caplog):
+    """Visual prompts get ``TVPDetectLoss``. Fixed vectors stand in for CLIP."""
+    from ultralytics.models.yolo.yoloe import YOLOEVPTrainer
+
+    def text_features(self, text, *args, **options):
+        return torch.eye(512)[None, : len(text)]
+
+    monkeypatch.setattr(ultralytics.nn.tasks.YOLOEModel, "get_text_pe", text_features)
+    splits = {split: {"yolo_data": [made_up]} for split in ("train", "val")}
+    stock, fast = (
+        train_briefly(model, trainer=YOLOEVPTrainer, data=splits, project=str(tmp_path))
+        for model in (ultralytics.YOLOE("yoloe-v8n.yaml"), accelerate(ultralytics.YOLOE("yoloe-v8n.yaml")))
+    )
+    assert fast == pytest.approx(stock, rel=1e-3)
+    assert our_lines(caplog)[0] == "keeping Ultralytics' loss: TVPDetectLoss is not covered"
+
+
+def test_restore_undoes_an_interrupted_training(made_up, tmp_path):
+    model = accelerate(YOLO("yolo26n.yaml"))
+    train_briefly(model, data=made_up, project=str(tmp_path))
+    assert is_ours(model.trainer.model)
+    restore(model)
+    assert not ours_among(model.trainer, model.trainer.model, *vars(model.trainer.model.criterion).values())
+
+
+@pytest.mark.parametrize("first", ["accelerate", "track"])
+def test_restore_undoes_tracking(first, images, nms_calls):
+    """TrackTrack wraps ``postprocess`` and saves it under another name, to put it back at the next run."""
+    pytest.importorskip("lap")
+    model = libraries.calibrated("yolov8n.yaml", images)
+    if first == "accelerate":
         accelerate(model)
+    model.track(images, tracker="tracktrack.yaml", **QUIET)
+    predictions(accelerate(model), images)
+    calls = len(nms_calls)
+    assert calls
+    predictions(restore(model), images)
+    model.track(images, tracker="tracktrack.yaml", **QUIET)
+    assert len(nms_calls) == calls
+    assert not ours_among(model.predictor)
+
+
+def test_the_line_shows_without_any_setup_of_logging(images, monkeypatch):
+    lines, model = [], accelerate(libraries.calibrated("yolov8n.yaml", images))
+    monkeypatch.setattr(ultralytics.utils.LOGGER.handlers[0], "emit", lambda record: lines.append(record))
+    for _ in range(2):
+        predictions(model, images)
+    assert [line.getMessage() for line in lines] == ["yolo_fast: predict: replaced NMS"]
+
+
+def test_criterion_takes_a_yolo_or_its_network_and_names_what_it_leaves(caplog):
+    model = YOLO("yolov8n.yaml")
+    for given in (model, model.model):
+        assert is_ours(SimpleNamespace(criterion=criterion(given)))
+    assert isinstance(model.model.args, dict)
+    assert type(criterion(YOLO("yolov8n-cls.yaml"))) is ultralytics.utils.loss.v8ClassificationLoss
+    assert our_lines(caplog) == ["keeping Ultralytics' loss: v8ClassificationLoss is not covered"]
+    with pytest.raises(TypeError, match="criterion"):
+        accelerate(model.model)
+    with pytest.raises(TypeError, match="Linear"):
+        criterion(torch.nn.Linear(1, 1))
 
 
 def test_a_release_whose_workers_lose_the_callbacks_is_named(monkeypatch, caplog):
@@ -245,24 +358,21 @@ def test_a_release_whose_workers_lose_the_callbacks_is_named(monkeypatch, caplog
     assert ["torchrun" in message for message in caplog.messages] == [True]
 
 
-def test_a_release_that_keeps_its_nms_in_ops(monkeypatch, nms_calls):
-    host, stock = ultralytics.utils.ops, ultralytics.utils.nms.non_max_suppression
-    monkeypatch.setitem(sys.modules, "ultralytics.utils.nms", None)
-    monkeypatch.setattr(host, "non_max_suppression", stock, raising=False)
-    validator = SimpleNamespace(postprocess=lambda x: host.non_max_suppression(x, 0.1, labels=[]))
-    use_our_nms(validator)
-    prediction = hosts.crowded(2, 50, 3)
-    torch.testing.assert_close(validator.postprocess(prediction), stock(prediction, 0.1), rtol=0, atol=0)
-    assert nms_calls == [2]
+def test_a_release_before_8_4_is_left_alone(monkeypatch, caplog):
+    monkeypatch.setattr(ultralytics, "__version__", "8.3.230")
+    assert not accelerate(SimpleNamespace(callbacks=defaultdict(list))).callbacks
+    assert our_lines(caplog) == ["replacing nothing: it needs Ultralytics 8.4 or later, and this is 8.3.230"]
 
 
-def test_the_examples_in_the_docs(made_up, images, tmp_path, monkeypatch):
+def test_the_examples_in_the_docs(made_up, images, tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "yolo_fast")
     monkeypatch.chdir(tmp_path / "data")
     Image.new("RGB", (64, 48)).save("street.jpg")
     project = {"project": str(tmp_path)}
     monkeypatch.setattr(YOLO, "train", functools.partialmethod(YOLO.train, **TRAIN | project))
     monkeypatch.setattr(YOLO, "val", functools.partialmethod(YOLO.val, **QUIET | project))
-    variables = hosts.run_examples("adapters.md", "Ultralytics")
-    assert is_ours(variables["model"].trainer.model)
+    variables = run_examples("adapters.md", "Ultralytics")
+    assert "train: replaced loss" in our_lines(caplog)
+    assert is_ours(variables["net"])
     assert variables["losses"].isfinite().all()
     assert [rows.shape[1] for rows in variables["detections"]] == [6, 6]

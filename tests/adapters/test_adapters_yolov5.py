@@ -5,9 +5,10 @@ from dataclasses import replace
 from types import ModuleType, SimpleNamespace
 
 import golden
-import hosts
+import libraries
 import pytest
 import torch
+from doc_examples import run_examples
 
 from yolo_fast import YOLOv5, reference
 from yolo_fast.adapters.yolov5 import ComputeLoss, non_max_suppression
@@ -45,7 +46,7 @@ def assert_is_the_loss_of(head, criterion, pred, targets):
 def test_loss_matches_the_original(data_dir):
     case = golden.load(data_dir, "yolov5")
     pred = [level.requires_grad_() for level in case.pred]
-    total, items = ComputeLoss(hosts.yolov5_model(case.head))(pred, case.rows)
+    total, items = ComputeLoss(libraries.yolov5_model(case.head))(pred, case.rows)
     assert total.tolist() == pytest.approx([case.loss], rel=1e-4)
     assert items.tolist() == pytest.approx(case.terms, rel=1e-4)
     torch.testing.assert_close(list(torch.autograd.grad(total, pred)), case.grads, rtol=1e-4, atol=1e-7)
@@ -54,7 +55,7 @@ def test_loss_matches_the_original(data_dir):
 @pytest.mark.parametrize("boxes", [0, 6])
 def test_every_hyperparameter_reaches_the_head(boxes):
     hyp = {"box": 0.1, "obj": 0.7, "cls": 0.3, "cls_pw": 2, "obj_pw": 3, "anchor_t": 2.5, "fl_gamma": 1.5}
-    criterion = ComputeLoss(SimpleNamespace(module=hosts.yolov5_model(HEAD, **hyp, label_smoothing=0.1)))
+    criterion = ComputeLoss(SimpleNamespace(module=libraries.yolov5_model(HEAD, **hyp, label_smoothing=0.1)))
     criterion.gr, criterion.balance[0] = 0.5, 2.0
     head = replace(
         HEAD, lambda_box=0.1, lambda_obj=0.7, lambda_class=0.3, class_pos_weight=2, obj_pos_weight=3
@@ -65,18 +66,18 @@ def test_every_hyperparameter_reaches_the_head(boxes):
 
 def test_four_levels_of_one_class_without_strides():
     head = YOLOv5(1, HEAD.anchors[:8], [(0, 1), (2, 3), (4, 5), (6, 7)], (8, 16, 32, 64))
-    model = hosts.yolov5_model(head)
+    model = libraries.yolov5_model(head)
     del model.model[-1].stride
     assert_is_the_loss_of(head, ComputeLoss(model), *inputs(head))
 
 
 def test_an_option_that_is_not_covered_cannot_be_set():
     with pytest.raises(AttributeError, match="sort_obj_iou"):
-        ComputeLoss(hosts.yolov5_model()).sort_obj_iou = True
+        ComputeLoss(libraries.yolov5_model()).sort_obj_iou = True
 
 
 def test_autobalance_moves_each_levels_weight_after_using_it():
-    criterion, balance = ComputeLoss(hosts.yolov5_model(HEAD, obj=0.5), autobalance=True), [4.0, 1.0, 0.4]
+    criterion, balance = ComputeLoss(libraries.yolov5_model(HEAD, obj=0.5), autobalance=True), [4.0, 1.0, 0.4]
     for seed in range(3):
         pred, targets = inputs(seed=seed)
         pred = [level - 7 for level in pred]  # a small objectness loss moves the weights visibly
@@ -100,20 +101,22 @@ def test_autobalance_moves_each_levels_weight_after_using_it():
 @pytest.mark.parametrize("conf", [0.001, 0.25, 1.0])
 def test_nms_follows_the_originals_procedure(conf, images, classes, masks, options):
     pytest.importorskip("torchvision")
-    prediction = hosts.crowded(images, 200, 1 + classes, masks).mT.contiguous()
+    prediction = libraries.crowded(images, 200, 1 + classes, masks).mT.contiguous()
     prediction[1:2, :, 4] = 0
     before = prediction.clone()
     found = non_max_suppression((prediction, None), conf, nm=masks, **options)
     assert torch.equal(prediction, before)
-    expected = hosts.plain_yolov5_nms(prediction, conf, nm=masks, **options)
+    expected = libraries.plain_yolov5_nms(prediction, conf, nm=masks, **options)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("images", [1, 3])
 def test_gradients_flow_through_the_kept_rows(images):
     pytest.importorskip("torchvision")
-    prediction = hosts.crowded(images, 100, 4, 2).mT.requires_grad_()
-    ours, plain = (torch.cat(nms(prediction, nm=2)) for nms in (non_max_suppression, hosts.plain_yolov5_nms))
+    prediction = libraries.crowded(images, 100, 4, 2).mT.requires_grad_()
+    ours, plain = (
+        torch.cat(nms(prediction, nm=2)) for nms in (non_max_suppression, libraries.plain_yolov5_nms)
+    )
     torch.testing.assert_close(
         *[(x, torch.autograd.grad(x.square().sum(), prediction)) for x in (ours, plain)]
     )
@@ -143,5 +146,5 @@ def test_the_example_in_the_docs(monkeypatch):
     train.run = lambda **options: ran.append((train.ComputeLoss, val.non_max_suppression))
     monkeypatch.setitem(sys.modules, "train", train)
     monkeypatch.setitem(sys.modules, "val", val)
-    hosts.run_examples("adapters.md", "YOLOv5")
+    run_examples("adapters.md", "YOLOv5")
     assert ran == [(ComputeLoss, non_max_suppression)]

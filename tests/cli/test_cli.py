@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from hosts import run_examples
+from doc_examples import run_examples
 from label_files import put, put_image, scenes, write
 from PIL import Image
 from runs import same_weights, tiny, train

@@ -1,9 +1,9 @@
 import io
 import json
 
-import hosts
 import pytest
 import torch
+from doc_examples import run_examples
 from torch import nn
 
 from yolo_fast import YOLOX, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, geometry, models
@@ -176,7 +176,7 @@ def test_errors_say_what_is_wrong(make, message):
 
 
 def test_the_examples_in_the_docs():
-    variables = hosts.run_examples("models.md")
+    variables = run_examples("models.md")
     assert [list(level.shape) for level in variables["pred"]] == [[2, 24, 13, 13], [2, 24, 26, 26]]
     assert len(variables["head"].anchors) == 5
 

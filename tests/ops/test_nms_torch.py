@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hosts import run_examples
+from doc_examples import run_examples
 from nms_scenes import batch, scene
 
 from yolo_fast import YOLOv3, backends, ops

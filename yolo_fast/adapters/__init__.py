@@ -1,4 +1,4 @@
-"""Drop-ins for other detectors. Each imports its host only when used, and patches nothing unasked."""
+"""Drop-ins for other detectors. Each imports its library only when used, and patches nothing unasked."""
 
 from yolo_fast.adapters import torchvision, ultralytics, yolov5
 

@@ -1,4 +1,4 @@
-"""NMS in the form that YOLOv5 and Ultralytics share: centre-size boxes in, a tensor of rows an image out."""
+"""NMS in the form that YOLOv5 and Ultralytics share: centre-size boxes in, a tensor per image out."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from yolo_fast import ops
 
-_FEW_ROWS = 1000  # up to this many an image, copying the padding costs less than cutting it off
+_FEW_ROWS = 1000  # up to this many per image, copying the padding costs less than cutting it off
 
 
 def check_thresholds(conf_thres: float, iou_thres: float) -> None:
@@ -18,7 +18,7 @@ def check_thresholds(conf_thres: float, iou_thres: float) -> None:
 
 
 def wanted_classes(classes: Any, count: int) -> list[int] | None:
-    """The hosts take one class or several, and pass over those that the model does not have."""
+    """Both libraries take one class or several, and pass over those that the model does not have."""
     if classes is None:
         return None
     return [int(c) for c in torch.as_tensor(classes).flatten().tolist() if 0 <= c < count and c == int(c)]
@@ -37,7 +37,7 @@ def suppress(
 ) -> tuple[list[Tensor], Tensor]:
     """For each image, rows of (x1, y1, x2, y2, score, class, extras); and their padded sources ``[N, K]``."""
     batch, count, num_classes = scores.shape
-    if scores.itemsize < 4:  # the hosts compare in the scores' own type
+    if scores.itemsize < 4:  # both libraries compare in the scores' own type
         conf_thres = torch.tensor(conf_thres, dtype=scores.dtype).item()
     differentiable = boxes.requires_grad and torch.is_grad_enabled()
     corners = _corners(boxes, differentiable)

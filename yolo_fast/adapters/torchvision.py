@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from yolo_fast import ops
-from yolo_fast.adapters.hosts import Switch, divert, log, missing_kernel, undivert
+from yolo_fast.adapters.fallback import log, missing_kernel
+from yolo_fast.adapters.patching import ModuleFunction, patch_method, unpatch_methods
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_BATCHED_NMS = Switch("torchvision.ops.boxes", "batched_nms")
+_BATCHED_NMS = ModuleFunction("torchvision.ops.boxes", "batched_nms")
 _METHODS = ("postprocess_detections", "filter_proposals")
 
 
@@ -24,24 +25,23 @@ def accelerate(model: Model) -> Model:
             f"expected torchvision's Faster R-CNN, RetinaNet, FCOS or SSD, got {type(model).__name__}"
         )
     for module, name in found:
-        divert(module, name, _BATCHED_NMS, _batched_nms)
+        patch_method(module, name, [_BATCHED_NMS.replaced_by(_batched_nms)])
     return model
 
 
 def restore(model: Model) -> Model:
     """Undo ``accelerate``. Returns ``model``."""
     for module in model.modules():
-        for name in _METHODS:
-            undivert(module, name)
+        unpatch_methods(module)
     return model
 
 
 def _batched_nms(
-    host: Callable[..., Tensor], boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float
+    original: Callable[..., Tensor], boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float
 ) -> Tensor:
-    # The host gives thresholds outside [0, 1] a meaning.
+    # torchvision gives thresholds outside [0, 1] a meaning.
     if not 0 <= iou_threshold <= 1 or not _has_kernel(boxes.device, boxes.dtype):
-        return host(boxes, scores, idxs, iou_threshold)
+        return original(boxes, scores, idxs, iou_threshold)
     return ops.batched_nms(boxes, scores, idxs, iou_threshold)
 
 

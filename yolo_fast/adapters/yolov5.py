@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from yolo_fast.adapters import rows
-from yolo_fast.adapters.hosts import unwrap
+from yolo_fast.adapters.patching import unwrap
 from yolo_fast.heads import YOLOv5
 from yolo_fast.ops.loss import loss_terms
 
@@ -95,7 +95,7 @@ def non_max_suppression(
 ) -> list[Tensor]:
     """For each image of ``[N, A, 5 + C + nm]``, float32 rows of (x1, y1, x2, y2, score, class, masks).
 
-    ``labels`` are boxes known beforehand, ``[n, 5]`` of (class, cx, cy, w, h) an image. They score 1.
+    ``labels`` are boxes known beforehand, ``[n, 5]`` of (class, cx, cy, w, h) per image. They score 1.
     """
     x = prediction if isinstance(prediction, Tensor) else prediction[0]
     rows.check_thresholds(conf_thres, iou_thres)

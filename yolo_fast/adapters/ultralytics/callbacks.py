@@ -1,27 +1,30 @@
-"""``accelerate``. The host builds a new model or validator for each job, so it works by callbacks.
+"""``accelerate``. Ultralytics builds a new model or validator for each job, so it works by callbacks.
 
 They are plain functions of this module, which is how they reach the processes of a multi-GPU run.
 """
 
-import functools
+import weakref
 from typing import Any, TypeVar
 
 import torch
 
-from yolo_fast.adapters.hosts import Switch, divert, log, undivert, unwrap
-from yolo_fast.adapters.ultralytics.loss import NotCovered, or_keep_the_hosts, speed_up
-from yolo_fast.adapters.ultralytics.nms import CheckedNms, host_module
+from yolo_fast.adapters.fallback import log
+from yolo_fast.adapters.ultralytics.jobs import Inference, Training
+from yolo_fast.adapters.ultralytics.report import is_supported
 
 Model = TypeVar("Model")
 
-_switch = functools.cache(Switch)
+_jobs: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by trainer, validator or predictor
 
 
 def accelerate(model: Model) -> Model:
-    """Make ``train``, ``val`` and ``predict`` of this ``ultralytics.YOLO`` use our loss and NMS."""
+    """Make ``train``, ``val`` and ``predict`` of this ``ultralytics.YOLO`` use our kernels. Returns it."""
+    callbacks = _callbacks(model)
+    if not is_supported():
+        return model
     for event, callback in _CALLBACKS:
-        if callback not in _callbacks(model)[event]:
-            _callbacks(model)[event].append(callback)
+        if callback not in callbacks[event]:
+            callbacks[event].append(callback)
     if torch.cuda.device_count() > 1 and not _workers_get_callbacks():
         log.warning(
             "yolo_fast: this Ultralytics starts multi-GPU training without callbacks, so that keeps its own "
@@ -31,41 +34,64 @@ def accelerate(model: Model) -> Model:
 
 
 def restore(model: Model) -> Model:
-    """Undo ``accelerate``. Returns ``model``."""
-    for event, callback in _CALLBACKS:
-        if callback in _callbacks(model)[event]:
-            _callbacks(model)[event].remove(callback)
-    undivert(getattr(model, "predictor", None), "postprocess")
+    """Undo ``accelerate``, also in the trainer, validators and predictors that it has reached. Returns it."""
+    tables = [_callbacks(model)]
+    if (trainer := getattr(model, "trainer", None)) is not None:
+        tables.append(trainer.callbacks)  # a copy, which its validator shares
+    for callbacks in filter(None, tables):
+        for event, callback in _CALLBACKS:
+            # A new list, since Ultralytics is going through the old one if a callback has called us.
+            callbacks[event] = [other for other in callbacks[event] if other is not callback]
+        for owner in [owner for owner in _jobs if owner.callbacks is callbacks]:
+            _jobs.pop(owner).undo()
     return model
 
 
-def use_our_loss(trainer: Any) -> None:
-    # The validation loss comes from the averaged copy of the model, which has a criterion of its own.
-    models = unwrap(trainer.model), getattr(trainer.ema, "ema", None)
-    with or_keep_the_hosts():
-        for model in (model for model in models if model is not None):
-            criterion = getattr(model, "criterion", None)
-            if criterion is None and not hasattr(model, "init_criterion"):
-                raise NotCovered(f"{type(model).__name__} has no criterion")
-            model.criterion = speed_up(model.init_criterion() if criterion is None else criterion)
+def start_training_batch(trainer: Any) -> None:
+    _job(trainer, Training).start_batch()
 
 
-def use_our_nms(predictor_or_validator: Any) -> None:
-    divert(predictor_or_validator, "postprocess", _switch(host_module(), "non_max_suppression"), CheckedNms())
+def end_training_batch(trainer: Any) -> None:
+    if job := _jobs.get(trainer):
+        job.end_batch()
+        job.report.announce("train")
+
+
+def start_inference(validator_or_predictor: Any) -> None:
+    _job(validator_or_predictor, Inference).start()
+
+
+def end_validation_batch(validator: Any) -> None:
+    if job := _jobs.get(validator):
+        job.report.announce("val")
+
+
+def end_prediction_batch(predictor: Any) -> None:
+    if job := _jobs.get(predictor):
+        job.report.announce("predict")
 
 
 _CALLBACKS = (
-    ("on_train_start", use_our_loss),
-    ("on_val_start", use_our_nms),
-    ("on_predict_start", use_our_nms),
+    ("on_train_batch_start", start_training_batch),
+    ("on_train_batch_end", end_training_batch),
+    ("on_val_start", start_inference),
+    ("on_val_batch_end", end_validation_batch),
+    ("on_predict_start", start_inference),
+    ("on_predict_batch_end", end_prediction_batch),
 )
+
+
+def _job(owner: Any, kind: type) -> Any:
+    if owner not in _jobs:
+        _jobs[owner] = kind(owner)
+    return _jobs[owner]
 
 
 def _callbacks(model: Any) -> dict[str, list[Any]]:
     if not isinstance(getattr(model, "callbacks", None), dict):
         raise TypeError(
             f"expected an ultralytics.YOLO, got {type(model).__name__}. In a loop of your own, "
-            "set model.criterion = DetectionLoss(model)"
+            "set model.criterion = criterion(model)"
         )
     return model.callbacks
 

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from yolo_fast.adapters import rows
-from yolo_fast.adapters.hosts import log, missing_kernel
+from yolo_fast.adapters.fallback import missing_kernel
 from yolo_fast.adapters.ultralytics import probes
+from yolo_fast.adapters.ultralytics.report import Report
 
 Result = list[Tensor] | tuple[list[Tensor], list[Tensor]]
 
+MODULE = "ultralytics.utils.nms"
 _ROTATED = "rotated boxes are not covered"
 
 
@@ -37,7 +39,7 @@ def non_max_suppression(
     """For each image of ``[N, 4 + C + E, A]``, float32 rows of (x1, y1, x2, y2, score, class, E extras).
 
     ``nc`` is C, or 0 if there are no extras. ``return_idxs`` adds each row's point. With ``end2end`` the
-    input is already rows, ``[N, K, 6 + E]``, and is only filtered. Rotated boxes go to the host's function.
+    input is already rows, ``[N, K, 6 + E]``, and is only filtered. Rotated boxes go to Ultralytics.
     Otherwise ``max_time_img``, ``max_nms`` and ``max_wh`` do nothing: there is no time limit, cap or offset.
     """
     x = _first(prediction)
@@ -51,7 +53,7 @@ def non_max_suppression(
     options = conf_thres, iou_thres, classes, agnostic, multi_label
     if rotated:
         limits = {"max_det": max_det, "max_time_img": max_time_img, "max_nms": max_nms, "max_wh": max_wh}
-        return _host_for_rotated()(x, *options, **limits, nc=nc, rotated=True, return_idxs=return_idxs)
+        return _stock_for_rotated()(x, *options, **limits, nc=nc, rotated=True, return_idxs=return_idxs)
 
     nc = nc or x.shape[1] - 4
     boxes, scores, extras = x.mT.split_with_sizes([4, nc, x.shape[1] - 4 - nc], 2)
@@ -59,7 +61,7 @@ def non_max_suppression(
     if not return_idxs:
         return found
     kept = rows.unpad(sources, [len(image) for image in found])
-    none = x.new_empty(0, 1, dtype=torch.float32)  # how the host marks an image without rows
+    none = x.new_empty(0, 1, dtype=torch.float32)  # how Ultralytics marks an image without rows
     return found, [points if len(points) else none for points in kept]
 
 
@@ -68,41 +70,31 @@ _SHARED_POSITIONS = 5  # after `prediction`; beyond them, releases order their p
 _USUAL = {"conf_thres": 0.25, "iou_thres": 0.45, "classes": None, "max_det": 300}
 
 
-def host_module() -> str:
-    """Where the host keeps its NMS, which moved during 8.3."""
-    name = "ultralytics.utils.nms"
-    return name if importlib.util.find_spec(name) else "ultralytics.utils.ops"
-
-
 class CheckedNms:
-    """Takes the host's calls of its NMS. Each kind of call is compared with the host's answer once."""
+    """Takes Ultralytics' calls of its NMS. Each kind of call is compared with the stock answer once."""
 
-    def __init__(self) -> None:
+    def __init__(self, report: Report) -> None:
         self._covered: dict[tuple[Any, ...], bool] = {}
-        self._said = False
+        self._report = report
 
-    def __call__(self, host: Callable[..., Any], prediction: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, stock: Callable[..., Any], prediction: Any, *args: Any, **kwargs: Any) -> Any:
         first = _first(prediction)
         shape, device = first.shape, first.device
-        # Finished rows need no NMS. For exported models the host tells them only by their size.
+        # Finished rows need no NMS. For exported models Ultralytics tells them only by their size.
         if kwargs.get("end2end") or shape[-1] == 6:
-            return host(prediction, *args, **kwargs)
-        if "labels" in kwargs and not kwargs["labels"]:  # older validators pass boxes known beforehand
-            del kwargs["labels"]
+            return stock(prediction, *args, **kwargs)
         # Numbers are left out: a server may change its thresholds with every request.
         kinds = [value if type(value) is bool else type(value) for value in (*args, *kwargs.values())]
         key = (device, shape[1], *kwargs, *kinds)
         covered = self._covered.get(key)
         if covered is None:
-            reason = missing_kernel(device, "multiclass_nms") or _difference(host, shape[1], args, kwargs)
+            reason = missing_kernel(device, "multiclass_nms") or _difference(stock, shape[1], args, kwargs)
             covered = self._covered[key] = reason is None
-            if reason is not None and not self._said:
-                self._said = True
-                log.warning("yolo_fast: keeping Ultralytics' NMS: %s", reason)
-        return (non_max_suppression if covered else host)(prediction, *args, **kwargs)
+            self._report.record("NMS", reason)
+        return (non_max_suppression if covered else stock)(prediction, *args, **kwargs)
 
 
-def _difference(host: Callable[..., Any], channels: int, args: Any, kwargs: dict[str, Any]) -> str | None:
+def _difference(stock: Callable[..., Any], channels: int, args: Any, kwargs: dict[str, Any]) -> str | None:
     """Why ours cannot answer this call, if it cannot."""
     if len(args) > _SHARED_POSITIONS or not kwargs.keys() <= _SIGNATURE.parameters.keys():
         return "it is called with options that we do not know"
@@ -110,12 +102,12 @@ def _difference(host: Callable[..., Any], channels: int, args: Any, kwargs: dict
     del given["prediction"]
     if given.get("rotated"):
         return _ROTATED
-    count = min(given.get("nc") or channels - 4, 2000)  # beyond this the host's offsets round whole pixels
+    count = min(given.get("nc") or channels - 4, 2000)  # beyond this its class offsets round whole pixels
     labels = {*range(min(count, 3)), *(rows.wanted_classes(given.get("classes"), count) or [])[:3]}
     probe = probes.nms_batch(channels, sorted(labels))
     for options in (given, given | _USUAL):  # the given numbers may leave nothing to compare
         ours: Any = non_max_suppression(probe, **options)
-        theirs = host(probe.clone(), **options)
+        theirs = stock(probe.clone(), **options)
         if options.get("return_idxs"):
             ours, theirs = [*ours[0], *ours[1]], [*theirs[0], *theirs[1]]
         if [x.tolist() for x in ours] != [x.tolist() for x in theirs]:
@@ -140,12 +132,12 @@ def _filter(x: Tensor, conf_thres: float, classes: Any, max_det: int) -> tuple[l
 
 
 @functools.cache
-def _host_for_rotated() -> Callable[..., Result]:
-    """From a private copy of the host's module, since the usual one may have been rebound to ours."""
-    spec = importlib.util.find_spec(host_module())
+def _stock_for_rotated() -> Callable[..., Result]:
+    """From a private copy of Ultralytics' module, since the usual one may have been rebound to ours."""
+    spec = importlib.util.find_spec(MODULE)
     assert spec is not None
     assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    log.warning("yolo_fast: keeping Ultralytics' NMS: %s", _ROTATED)
+    Report().record("NMS", _ROTATED)
     return module.non_max_suppression

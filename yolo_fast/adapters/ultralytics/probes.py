@@ -1,7 +1,7 @@
-"""Small made-up batches on which the host's rules are compared with ours.
+"""Small made-up batches on which Ultralytics' rules are compared with ours.
 
 A version number does not settle them, since people edit their installed copy. A real batch does not either:
-it may hold no small box, and the host breaks its ties in no fixed order. These have no ties that matter.
+it may hold no small box, and Ultralytics breaks its ties in no fixed order. These have no ties that matter.
 """
 
 from collections.abc import Sequence
@@ -10,10 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# The release whose rules the tests pin down. Any other is also compared with ours on the first real batch.
-KNOWN_VERSION = "8.4.190"
-
-# (image, cx, cy, w, h) in finest strides. No point lies in three boxes, where the host's ties would matter.
+# (image, cx, cy, w, h) in finest strides. No point lies in three boxes, where ties would matter.
 _BOXES = (
     (0, 5.3, 5.1, 7.3, 6.1), (0, 7.2, 6.4, 5.9, 8.3), (1, 10.4, 9.3, 9.7, 11.1), (1, 2.6, 12.3, 0.7, 3.1),
     # Many small ones, so that the rules for them give different losses even where a box takes one point.
@@ -44,7 +41,7 @@ def loss_batch(strides: Sequence[int], reg_max: int, classes: int, device: Any) 
 def nms_batch(channels: int, labels: Sequence[int]) -> Tensor:
     """A crowded ``[1, channels, 64]`` with distinct scores for ``labels``.
 
-    Its corners are whole pixels, which the host's class offsets leave exact.
+    Its corners are whole pixels, which Ultralytics' class offsets leave exact.
     """
     generator = torch.Generator().manual_seed(0)
     prediction = torch.zeros(1, channels, 64)

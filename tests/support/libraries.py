@@ -1,8 +1,7 @@
 """Models and inputs for the adapters' tests and benchmarks."""
 
 import json
-import re
-from pathlib import Path
+from importlib import import_module
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -23,6 +22,7 @@ def ultralytics_model(classes=80, reg_max=16, strides=(8, 16, 32), device="cpu",
     stride = torch.tensor(strides, dtype=torch.float32, device=device)
     model.model = [SimpleNamespace(nc=classes, reg_max=reg_max, stride=stride)]
     model.args = SimpleNamespace(box=7.5, cls=0.5, dfl=1.5, epochs=3)
+    model.init_criterion = lambda: import_module("ultralytics.utils.loss").v8DetectionLoss(model)
     vars(model).update(attributes)
     return model
 
@@ -116,26 +116,26 @@ def calibrated(name, images):
     return model
 
 
-def also_ask_the_host(model):
-    """A list that gets, for each batch that this ``YOLO`` trains on, its number of boxes, its loss, and the
-    host's loss on the same predictions. Call it after ``accelerate``."""
+def also_ask_ultralytics(model):
+    """A list that gets, for each batch that this ``YOLO`` trains on, its number of boxes, its loss, and
+    Ultralytics' loss on the same predictions. Call it after ``accelerate``."""
     batches = []
 
     def start(trainer):
         net = getattr(trainer.model, "module", trainer.model)
-        host, usual = net.init_criterion(), net.loss
+        library, usual = net.init_criterion(), net.loss
 
         def loss(batch):
             preds = net(batch["img"])
             result = usual(batch, preds)
             with torch.no_grad():
                 batches.append(
-                    (len(batch["cls"]), result[0].sum().item(), host(preds, batch)[0].sum().item())
+                    (len(batch["cls"]), result[0].sum().item(), library(preds, batch)[0].sum().item())
                 )
             return result
 
         net.loss = loss
-        trainer.add_callback("on_train_epoch_end", lambda _: hasattr(host, "update") and host.update())
+        trainer.add_callback("on_train_epoch_end", lambda _: hasattr(library, "update") and library.update())
 
     model.add_callback("on_train_start", start)
     return batches
@@ -166,17 +166,6 @@ def plain_yolov5_nms(prediction, conf=0.25, iou=0.45, classes=None, agnostic=Fal
         rows = rows[rows[:, 4].argsort(descending=True, stable=True)[:30000]]
         found.append(rows[nms(rows[:, :4] + rows[:, 5:6] * (0 if agnostic else 7680), rows[:, 4], iou)[:300]])
     return found
-
-
-def run_examples(page, heading=""):
-    """Run the Python blocks of a page of the docs, or of one of its sections. Gives their variables."""
-    sections = (Path(__file__).parents[2] / "docs" / page).read_text().split("\n## ")
-    text = "".join(section for section in sections if section.startswith(heading))
-    blocks, variables = re.findall(r"```python\n(.*?)```", text, re.DOTALL), {}
-    assert blocks
-    for block in blocks:
-        exec(block, variables)
-    return variables
 
 
 def torchvision_model(name, size, classes=4):

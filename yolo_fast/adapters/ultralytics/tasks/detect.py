@@ -1,0 +1,83 @@
+"""Ultralytics' ``v8DetectionLoss``, from which the other tasks' losses derive."""
+
+import functools
+from numbers import Real
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from yolo_fast.adapters.ultralytics import probes
+from yolo_fast.adapters.ultralytics.report import NotCovered
+from yolo_fast.heads import YOLOv8
+from yolo_fast.ops.loss import loss_terms
+
+Batch = dict[str, Any]  # Ultralytics' labels, or one branch of its predictions
+
+_head = functools.lru_cache(64)(YOLOv8)
+
+
+class Detect:
+    """Our loss with the settings of one stock ``criterion``, in its order of terms."""
+
+    # The attributes of a criterion and its assigner that are read on every call, and so may change freely.
+    SETTINGS: ClassVar = ("hyp", "class_weights", "topk", "topk2", "alpha", "beta")
+    # How far a term may be from Ultralytics' on a real batch, where ties fall in no fixed order.
+    TOLERANCE: ClassVar = 1e-3
+
+    def __init__(self, criterion: Any) -> None:
+        self.strides = tuple(int(stride) for stride in criterion.stride.tolist())
+        self.widen_below: int | None = None  # the head's rule for small boxes, which the comparison finds
+
+    def probe(self, criterion: Any) -> tuple[Batch, Batch]:
+        """Made-up predictions and labels to compare the two losses on."""
+        return probes.loss_batch(self.strides, criterion.reg_max, criterion.nc, criterion.device)
+
+    def head(self, criterion: Any, preds: Batch) -> YOLOv8:
+        return _head(**self.fields(criterion, preds))
+
+    def losses(self, criterion: Any, head: Any, preds: Batch, batch: Batch) -> Tensor:
+        """The terms, summed over the batch."""
+        pred, size = (preds["boxes"], preds["scores"]), self.image_size(preds)
+        terms, _ = loss_terms(pred, self.rows(batch), head, image_size=size, reduction="sum")
+        return torch.cat([terms[:1], terms[2:]])  # there is no objectness
+
+    def fields(self, criterion: Any, preds: Batch) -> dict[str, Any]:
+        assigner, weights = criterion.assigner, getattr(criterion, "class_weights", None)
+        if weights is not None and weights.requires_grad:
+            raise NotCovered("its class weights are learned")
+        return {
+            "num_classes": preds["scores"].shape[1],
+            "strides": self.strides,
+            "reg_max": criterion.reg_max,
+            "top_k": assigner.topk,
+            "top_k2": None if assigner.topk2 == assigner.topk else assigner.topk2,
+            "alpha": number(assigner, "alpha"),
+            "beta": number(assigner, "beta"),
+            "lambda_box": number(criterion.hyp, "box"),
+            "lambda_class": number(criterion.hyp, "cls"),
+            "lambda_distance": number(criterion.hyp, "dfl"),
+            "class_weights": None if weights is None else _per_class(weights),
+            "widen_below": self.widen_below,
+        }
+
+    def rows(self, batch: Batch) -> Tensor:
+        return torch.column_stack([batch["batch_idx"], batch["cls"], batch["bboxes"]]).float()
+
+    def image_size(self, preds: Batch) -> tuple[int, int]:
+        height, width = preds["feats"][0].shape[2:]
+        return height * self.strides[0], width * self.strides[0]
+
+
+def number(owner: Any, name: str) -> float:
+    """A setting that a head takes as a constant. A tensor in its place may need a gradient."""
+    value = getattr(owner, name)
+    if not isinstance(value, (float, Real)):
+        raise NotCovered(f"its {name} is a {type(value).__name__}, not a number")
+    return float(value)
+
+
+def _per_class(weights: Tensor) -> tuple[float, ...]:
+    if weights.shape[:-1].numel() != 1:
+        raise NotCovered(f"its class weights have the shape {list(weights.shape)}")
+    return tuple(weights.flatten().tolist())
