@@ -65,3 +65,8 @@ current_device: Callable[[], int] = _find("_C._cuda_getDevice") or torch.cuda.cu
 current_stream: Callable[[int], int] = _find("_C._cuda_getCurrentRawStream") or (
     lambda index: torch.cuda.current_stream(index).cuda_stream
 )
+
+
+def version(tensor: Tensor) -> Any:
+    """A value that changes when ``tensor`` is edited in place. The public way waits for a GPU."""
+    return tensor._version if hasattr(tensor, "_version") else tensor.tolist()

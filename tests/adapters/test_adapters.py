@@ -35,9 +35,6 @@ def no_kernels(replace_loader, monkeypatch):
     for name in ("batched_nms", "multiclass_nms"):
         monkeypatch.delattr(ops, name)
     monkeypatch.setattr(torchvision, "_has_kernel", functools.cache(torchvision._has_kernel.__wrapped__))
-    missing_kernel.cache_clear()
-    yield
-    missing_kernel.cache_clear()
 
 
 @pytest.mark.filterwarnings("error:yolo_fast runs its slower reference")

@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from yolo_fast import torch_internals
+
 # Attributes that do not bear on the result, or that Ultralytics itself sets on every call.
 _SCRATCH = frozenset({"training", "bs", "n_max_boxes", "_oom_warned"})
 _STOCK_PACKAGES = ("ultralytics", "torch", "builtins")
@@ -55,9 +57,8 @@ class Snapshot:
     def _read(self) -> list[Any]:
         return [*self._attributes(), *map(type, self._parts), *(space[name] for space, name in self._globals)]
 
-    def _read_versions(self) -> list[int]:
-        """Autograd's counts of in-place edits. Reading the values instead would wait for the GPU."""
-        return [tensor._version for tensor in self._tensors]
+    def _read_versions(self) -> list[Any]:
+        return [torch_internals.version(tensor) for tensor in self._tensors]
 
 
 def _globals_used(cls: type) -> Iterator[tuple[dict[str, Any], str]]:

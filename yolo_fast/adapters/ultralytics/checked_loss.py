@@ -57,8 +57,6 @@ class CheckedLoss:
         self._snapshot, self._compared = Snapshot(criterion, ignored), False
         if name := self._snapshot.custom_code():
             raise NotCovered(f"it has a custom {name}")
-        if reason := missing_kernel(torch.device(criterion.device), in_triton=False):
-            raise NotCovered(reason)
         self._task = task(criterion)
         # An edited Ultralytics may keep running averages, which a made-up batch must not move.
         twin = copy.deepcopy(criterion)
@@ -72,6 +70,8 @@ class CheckedLoss:
     def _compare_on_probe(self, criterion: Any) -> None:
         task = self._task
         preds, batch = task.probe(criterion)
+        if reason := missing_kernel(preds["scores"].device, "yolo_loss", task.head(criterion, preds).spec):
+            raise NotCovered(reason)
         can_train = not torch.is_inference_mode_enabled()
         leaves: list[Tensor] = []
         _map_outputs(lambda output: leaves.append(output.requires_grad_(can_train)), preds)
@@ -92,7 +92,10 @@ class CheckedLoss:
 
     @torch.no_grad()
     def _compare_on_real_batch(self, criterion: Any, head: Any, preds: Batch, batch: Batch) -> None:
-        preds = _map_outputs(Tensor.float, preds)
+        # An untrained network gives the same output everywhere. Noise breaks those ties, and keeps the
+        # rounding errors of torch's float32 cross-entropy, up to 3% on a low logit, from all adding up.
+        generator = torch.Generator(preds["scores"].device).manual_seed(0)
+        preds = _map_outputs(lambda x: _noise(x, generator).add_(x), preds)
         expected, _ = self._stock_in_float32(criterion, preds, batch)
         if not expected.isfinite().all():  # a step that overflowed tells nothing
             return
@@ -124,6 +127,10 @@ def _map_outputs(function: Callable[[Tensor], Any], preds: Batch) -> Batch:
         return function(value) if isinstance(value, Tensor) else value
 
     return {name: value if name == "feats" else apply(value) for name, value in preds.items()}
+
+
+def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.empty_like(like, dtype=torch.float32).uniform_(-0.1, 0.1, generator=generator)
 
 
 def _close(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:

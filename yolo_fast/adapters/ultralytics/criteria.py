@@ -6,7 +6,6 @@ The criterion stays the object that Ultralytics built. Only its class changes, t
 
 import contextlib
 import copy
-import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +19,8 @@ from yolo_fast.adapters.ultralytics.tasks.detect import Batch
 
 _BRANCHES = ("one2many", "one2one")
 _TWO_BRANCHES = ("E2ELoss", "E2EDetectLoss")
+
+_subclasses: dict[tuple[type, type], type] = {}
 
 
 def criterion(model: Any) -> Any:
@@ -74,7 +75,7 @@ class Accelerated:
         return clone
 
     def __reduce__(self) -> tuple[Any, ...]:
-        plain = object.__new__(next(filter(_is_stock, type(self).__mro__)))
+        plain: Any = object.__new__(next(filter(_is_stock, type(self).__mro__)))
         vars(plain).update({name: value for name, value in vars(self).items() if name != ATTRIBUTE})
         return copy.copy, (plain,)
 
@@ -114,9 +115,10 @@ class DetectionLoss(Accelerated):
         )
 
 
-@functools.cache
 def _subclass(ours: type, stock: type) -> type:
-    return type(stock.__name__, (ours, stock), {"__module__": __name__})
+    if (ours, stock) not in _subclasses:
+        _subclasses[ours, stock] = type(stock.__name__, (ours, stock), {"__module__": __name__})
+    return _subclasses[ours, stock]
 
 
 def _is_stock(cls: type) -> bool:
