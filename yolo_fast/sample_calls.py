@@ -49,14 +49,14 @@ class Inputs(NamedTuple):
         return self.batch()[1][0].argmax(1)
 
 
-def _loss_and_gradients(inputs: Inputs, **keywords: Any) -> list[Tensor]:
+def _loss_and_gradients(inputs: Inputs, keywords: dict[str, Any]) -> list[Tensor]:
     pred = [tensor.requires_grad_() for tensor in inputs.pred()]
     loss = ops.yolo_loss(pred, inputs.rows(), inputs.head, image_size=_SIZE, reduction="sum", **keywords)
     return [loss.detach(), *torch.autograd.grad(100 * loss, pred)]  # scaled clear of the absolute tolerance
 
 
 class Op(NamedTuple):
-    call: Callable[..., Any]  # takes Inputs, and keywords for the op
+    call: Callable[[Inputs, dict[str, Any]], Any]  # the dict holds keywords for the op
     heads: str = "none"  # which heads it takes: "none", "all" or "some"
     options: Sequence[tuple[str, ...]] = ((),)  # each Job.options that takes a kernel of its own
 
@@ -64,19 +64,19 @@ class Op(NamedTuple):
 OPS = {
     "yolo_loss": Op(_loss_and_gradients, "all"),
     "encode_targets": Op(
-        lambda x, **k: ops.encode_targets(x.rows(), x.head, batch_size=_BATCH, image_size=_SIZE, **k), "some"
+        lambda x, k: ops.encode_targets(x.rows(), x.head, batch_size=_BATCH, image_size=_SIZE, **k), "some"
     ),
     "detect": Op(
-        lambda x, **k: ops.detect(
+        lambda x, k: ops.detect(
             x.pred(), x.head, image_size=_SIZE, score_threshold=0.05, max_detections=10, **k
         ),
         "all",
     ),
     "multiclass_nms": Op(
-        lambda x, **k: ops.multiclass_nms(*x.batch(), multi_label=True, max_detections=20, **k)
+        lambda x, k: ops.multiclass_nms(*x.batch(), multi_label=True, max_detections=20, **k)
     ),
-    "nms": Op(lambda x, **k: ops.nms(*x.one_list(), 0.5, **k)),
-    "batched_nms": Op(lambda x, **k: ops.batched_nms(*x.one_list(), x.labels(), 0.5, **k)),
+    "nms": Op(lambda x, k: ops.nms(*x.one_list(), 0.5, **k)),
+    "batched_nms": Op(lambda x, k: ops.batched_nms(*x.one_list(), x.labels(), 0.5, **k)),
 }
 
 # The keywords that each of a Job's options stands for.
@@ -105,7 +105,7 @@ def run(job: Job, backend: str, device: torch.device) -> list[Tensor]:
     """The results, on the CPU. The head is a small one of the same kind as the job's."""
     head: Head | None = job.head and type(job.head)(num_classes=_CLASSES)
     keywords = {name: value for option in job.options for name, value in KEYWORDS[option].items()}
-    results = OPS[job.op].call(Inputs(head, device), backend=backend, **keywords)
+    results = OPS[job.op].call(Inputs(head, device), {"backend": backend, **keywords})
     return [tensor.cpu() for tensor in ([results] if isinstance(results, Tensor) else results)]
 
 
