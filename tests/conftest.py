@@ -23,6 +23,7 @@ KERNEL_BACKENDS = ["cpu", *OTHER_ISAS, "cuda", "triton"]
 
 
 def pytest_configure(config):
+    config.pluginmanager.import_plugin("commands")
     offline.set_up()
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "large: a GPU case with much work; -m 'not large' leaves a quick run")

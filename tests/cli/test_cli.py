@@ -13,33 +13,12 @@ import torch
 from doc_examples import run_examples
 from label_files import put, put_image, scenes, write
 from PIL import Image
-from runs import same_weights, tiny, train
+from runs import same_weights
 
 from yolo_fast import training
-from yolo_fast.cli import main
 from yolo_fast.data import load_dataset
 
 EXTRAS = ["matplotlib", "torchvision", "yaml", "faster_coco_eval"]
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    """Runs a command in an empty folder, and gives its status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments):
-        capsys.readouterr()
-        return main([str(argument) for argument in arguments]), *capsys.readouterr()
-
-    return call
-
-
-@pytest.fixture(scope="module")
-def best(shapes, tmp_path_factory):
-    return (
-        train(shapes, tiny("v8"), tmp_path_factory.mktemp("run"), epochs=15, learning_rate=0.02).out
-        / "best.pt"
-    )
 
 
 def test_the_demo_runs_without_the_train_extra(tmp_path):
@@ -115,7 +94,7 @@ def test_classes_are_matched_by_name(shapes, best):
         scores(detector, replace(shapes, names=["Triangle", "SQUARE", "circle"], splits={"val": turned}))
         == expected
     )
-    renamed = training.load_detector(best, names=["circle", "box", "triangle"])
+    renamed = training.load_detector(best, names=["circle", "box", "cone"])
     assert scores(renamed, shapes)["square"] == 0 < expected["square"]
     with pytest.raises(ValueError, match="no class name is shared"):
         scores(training.load_detector(best, names=["a", "b", "c"]), shapes)
@@ -157,33 +136,11 @@ def test_detect_gives_boxes_in_each_images_own_upright_pixels(run, shapes, best,
     assert by_call.boxes[0] == pytest.approx(turned["detections"][0]["box"], abs=0.01)
 
 
-def test_detect_overwrites_only_its_own_pictures(run, best, tmp_path):
-    photo = put_image(tmp_path / "photos/a.jpg").read_bytes()
-    put_image(tmp_path / "others/a.jpg")
-    for out in ("photos", "others"):
-        assert "would be overwritten" in run("detect", best, "photos", "--out", out)[2]
-    assert [run("detect", best, "photos", "--out", "photos/out")[0] for _ in range(2)] == [0, 0]
-    assert sorted(os.listdir("photos/out")) == ["a.jpg", "detections.json"]
-    assert (tmp_path / "photos/a.jpg").read_bytes() == photo
-
-
-def test_a_darknet_model_finds_what_is_in_real_photos(run, data_dir):
-    model = [
-        "--weights",
-        data_dir / "darknet/yolo-fastest-voc.weights",
-        "--names",
-        data_dir / "darknet/voc.names",
-    ]
-    _, out, _ = run(
-        "eval",
-        data_dir / "darknet/yolo-fastest-voc.cfg",
-        data_dir / "voc2012_100",
-        *model,
-        "--json",
-        "--split",
-        "val",
-    )
-    assert json.loads(out)["map50"] > 0.5
+def test_a_darknet_model_scores_on_real_photos_as_it_does_in_darknet(run, data_dir):
+    """Letterboxed, it would score 0.654."""
+    model = [data_dir / "darknet/yolo-fastest-voc.cfg", "--names", data_dir / "darknet/voc.names"]
+    _, out, _ = run("eval", *model, data_dir / "voc2012_100", "--json")
+    assert json.loads(out)["map50"] == pytest.approx(0.749, abs=0.002)
 
 
 def test_anchors_reports_and_plots(run, tmp_path):
@@ -208,6 +165,8 @@ def test_anchors_reports_and_plots(run, tmp_path):
         ("train DATA --size 100", "multiple of 32"),
         ("train DATA --epochs 1 --minutes 1", "not both"),
         ("train DATA --device gpu0", "cannot use the device"),
+        ("train DATA --device 63", r"it means GPU 63 \(cuda:63\), and torch finds"),
+        ("eval BEST DATA --device 0,1", "torchrun"),
         ("train DATA --device cpu --backend cuda", "needs tensors on a cuda device"),
         ("train DATA --weights absent.pt", "absent.pt"),
         ("pretrain DATA/train", "two or more classes"),

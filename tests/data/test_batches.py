@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from yolo_fast.data import DataError, Sample
+from yolo_fast.data import DataError
 from yolo_fast.data.augment import Augmentation, Scene
 from yolo_fast.data.batches import BatchSpec, Loader, Scenes, fitted_canvas, shuffled
 
@@ -57,10 +57,10 @@ def test_an_epoch_has_every_image_in_full_batches():
     [([(480, 640)], (256, 320)), ([(480, 640), (640, 480)], (320, 320)), ([(1000, 10)], (320, 32))],
 )
 def test_the_input_takes_the_shape_of_the_images(sizes, canvas):
-    assert fitted_canvas([Sample(None, size, *[None] * 4) for size in sizes * 5], 320, 32) == canvas
+    assert fitted_canvas(sizes * 5, 320, 32) == canvas
 
 
 def test_an_image_that_vanishes_is_named_from_a_worker(shapes, tmp_path):
     gone = shapes.split("train")[0]._replace(path=tmp_path / "gone.png")
     with pytest.raises(DataError, match=f"^{tmp_path}/gone.png: not a readable image"):
-        next(Loader(Scenes([gone], (32, 32)), workers=1)([BatchSpec([0], (32, 32))]))
+        next(Loader(Scenes([gone], (32, 32), True), workers=1)([BatchSpec([0], (32, 32))]))

@@ -23,7 +23,7 @@ from label_files import (
 )
 from PIL import Image, ImageOps
 
-from yolo_fast.data import DataError, Letterbox, files, load_dataset, read_image
+from yolo_fast.data import DataError, files, load_dataset, read_image
 from yolo_fast.data.batches import Order, Scenes
 from yolo_fast.extras import MissingExtra
 
@@ -244,15 +244,6 @@ def test_image_modes_become_rgb_over_the_full_range(tmp_path, mode):
     )
     image.save(tmp_path / "a.png")
     assert np.array_equal(read_image(tmp_path / "a.png"), np.stack([ramp] * 3, axis=2))
-
-
-def test_a_letterbox_maps_a_box_in_and_back():
-    box, letterbox = np.array([[100.0, 50, 700, 300]]), Letterbox((333, 1000), (320, 320))
-    image = Image.new("RGB", (1000, 333))
-    image.paste("white", (100, 50, 700, 300))
-    drawn = letterbox.apply(image).convert("L").point(lambda value: 255 * (value > 128)).getbbox()
-    assert np.abs(letterbox.to_canvas(box) - drawn).max() <= 0.5
-    assert np.abs(letterbox.to_image(letterbox.to_canvas(box)) - box).max() < 1e-9
 
 
 def test_real_data_sets(data_dir):

@@ -1,5 +1,6 @@
 """The training loop: what it learns, what it writes, and how it survives being cut off."""
 
+import contextlib
 import csv
 import errno
 import os
@@ -121,6 +122,35 @@ def test_resuming_refuses_other_options_and_other_data(shapes, tmp_path, whole_r
         train(shapes, out=tmp_path, resume=True)
 
 
+def test_resuming_takes_the_model_and_weights_that_it_began_with_and_no_others(shapes, tmp_path, whole_run):
+    start, other = whole_run.out / "best.pt", whole_run.out / "last.pt"
+    train(shapes, tiny("v2"), tmp_path, weights=start)
+    for given in ({"model": tiny("v2"), "weights": start}, {"weights": tmp_path / "last.pt"}):
+        assert len(train(shapes, out=tmp_path, resume=True, **given).history) == 1
+    for name, value in [
+        *[("weights", path) for path in (other, "absent.pt")],
+        *[("model", model) for model in (tiny("v3"), "absent.cfg", "yolov3", other)],
+    ]:
+        with pytest.raises(ValueError, match=f"was not started with {name}="):
+            train(shapes, out=tmp_path, resume=True, **{name: value})
+
+
+def test_resuming_names_a_damaged_best_and_replaces_a_missing_one(shapes, tmp_path, monkeypatch):
+    scores = iter([0.5, 0.1, 0.2])
+    monkeypatch.setattr(
+        detection.Detection, "validate", lambda *_: {"val_map50": next(scores), "val_map75": 0}
+    )
+    fail_at(monkeypatch, optimiser.Optimiser, "step", 7, KeyboardInterrupt())
+    with pytest.raises(KeyboardInterrupt):
+        train(shapes, tiny(), tmp_path, epochs=3)
+    os.truncate(tmp_path / "best.pt", 5000)
+    with pytest.raises(ValueError, match=r"best\.pt is damaged"):
+        train(shapes, out=tmp_path, resume=True)
+    os.remove(tmp_path / "best.pt")
+    train(shapes, out=tmp_path, resume=True)
+    assert same_weights(tmp_path / "best.pt", tmp_path / "last.pt")
+
+
 def test_a_new_run_never_replaces_an_earlier_one_unasked(shapes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, second = train(shapes, tiny()), train(shapes, tiny())
@@ -155,6 +185,36 @@ def test_minutes_end_a_run_inside_an_epoch(shapes, tmp_path, monkeypatch):
     history = train(shapes, tiny(), tmp_path, epochs=None, minutes=1).history
     assert steps == [0, 0.25, 0.5, 0.75]
     assert [row["progress"] for row in history] == [0.75, 1]
+
+
+@pytest.mark.parametrize(("step", "batch"), [(1, 40), (1, 8), (15, 20)])
+def test_minutes_include_the_last_validation(shapes, tmp_path, monkeypatch, step, batch):
+    """On a clock that a training step and a validation batch move on by so many seconds."""
+    clock, forward = [0.0], models.Network.forward
+
+    def timed(network, images):
+        clock[0] += step if network.training else batch
+        return forward(network, images)
+
+    monkeypatch.setattr(models.Network, "forward", timed)
+    monkeypatch.setattr("yolo_fast.training.loop.monotonic", lambda: clock[0])
+    history = train(shapes, tiny(), tmp_path, epochs=None, minutes=1).history
+    assert 60 - batch <= history[-1]["seconds"] <= 60 + step
+
+
+def test_bfloat16_support_is_read_from_the_chosen_gpu(monkeypatch):
+    current = [0]
+
+    @contextlib.contextmanager
+    def on(device):
+        current.append(device.index)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", on)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: current[-1] == 1)
+    types = [distributed.DistributedContext(torch.device("cuda", i), 0).dtype("auto") for i in (0, 1)]
+    assert types == [torch.float16, torch.bfloat16]
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
@@ -295,7 +355,7 @@ def test_a_checkpoint_of_format_version_1_opens_and_resumes(tmp_path):
 def test_files_that_are_no_checkpoint_are_named(tmp_path, whole_run):
     content = torch.load(whole_run.out / "best.pt", weights_only=True)
     for other, message in [
-        (content | {"format_version": 2}, "upgrade yolo_fast"),
+        (content | {"format_version": 3}, "upgrade yolo_fast"),
         (content | {"weights": {}}, "is damaged"),
         (content["weights"], "not a yolo_fast checkpoint"),
         (tiny(), "not a yolo_fast checkpoint"),

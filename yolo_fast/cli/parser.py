@@ -14,7 +14,7 @@ from yolo_fast.training.options import DEFAULT_MODEL, DetectionOptions, Options,
 _DATA = "a Pascal VOC, YOLO or COCO data set: its folder, data.yaml or JSON file"
 _SHARED: dict[str, dict[str, Any]] = {
     "--backend": {"choices": backends.NAMES, "help": "of the ops (default: the fastest that runs)"},
-    "--device": {"help": "such as cpu or cuda:1 (default: a GPU if there is one)"},
+    "--device": {"help": "such as cpu, cuda:1 or just 1 (default: a GPU if there is one)"},
     "--workers": {
         "type": int,
         "metavar": "N",
@@ -56,7 +56,9 @@ def make_parser() -> argparse.ArgumentParser:
     _add_shared(parser, "--backend")
 
     parser = add(commands.run_pretrain, "train a detector's backbone as a classifier")
-    _add_run(parser, "a folder of images a class, in train/ and val/ or not", "one of", PretrainingOptions)
+    _add_run(
+        parser, "one folder of images per class, in train/ and val/ or not", "one of", PretrainingOptions
+    )
 
     parser = add(commands.run_eval, "measure a detector's VOC and COCO mAP")
     _add_detector(parser, "data", _DATA, evaluator.NMS_OPTIONS)
@@ -122,7 +124,11 @@ def _add_detector(parser: argparse.ArgumentParser, subject: str, text: str, nms:
         subject, metavar=subject.upper(), nargs="+" if subject == "images" else None, help=text
     )
     parser.add_argument("--weights", metavar="FILE", help="darknet weights (default: those beside the .cfg)")
-    parser.add_argument("--names", metavar="FILE", help="the model's class names, one a line")
+    parser.add_argument(
+        "--names",
+        metavar="FILE",
+        help="the model's class names, one per line (default: the .names beside the .cfg)",
+    )
     parser.add_argument(
         "--size", type=int, metavar="N", help="the side of a square input (default: the model's)"
     )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from yolo_fast.data.images import GREY
+from yolo_fast.data.fitting import GREY
 
 MIN_VISIBLE = 0.25  # an object with less of its area in view is left unlabelled
 
@@ -17,6 +17,8 @@ _FROM_YIQ = np.linalg.inv(_YIQ)
 
 
 class Scene(NamedTuple):
+    """A decoded image with its objects."""
+
     image: Image.Image
     boxes: np.ndarray  # [n, 4] pixel xyxy
     labels: np.ndarray  # [n]

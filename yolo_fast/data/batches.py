@@ -13,7 +13,8 @@ from torch import Tensor
 
 from yolo_fast.data.augment import Augmentation, Scene
 from yolo_fast.data.dataset import DataError, Sample
-from yolo_fast.data.images import Letterbox, read_fitted, stack, xyxy
+from yolo_fast.data.fitting import InputTransform, stack
+from yolo_fast.data.images import xyxy
 from yolo_fast.ops import pack_targets
 
 CACHE_BYTES = 2**30  # of decoded images, for each split
@@ -24,11 +25,13 @@ class BatchSpec(NamedTuple):
 
     indices: Sequence[int]
     size: tuple[int, int]  # (height, width)
-    seeds: Sequence[Sequence[int]] | None = None  # one an image; None for no augmentation
+    seeds: Sequence[Sequence[int]] | None = None  # one per image; None for no augmentation
     late: bool = False  # in the last stretch of training
 
 
 class Batch(NamedTuple):
+    """What a training or evaluation step takes."""
+
     images: Tensor  # uint8 [N, 3, H, W], channels last
     targets: Tensor  # rows [T, 6], or a classifier's labels [N]
 
@@ -37,12 +40,21 @@ Source = torch.utils.data.Dataset[Batch]  # indexed by a BatchSpec
 
 
 class Scenes(Source):
-    """Detection samples, scaled to fit ``canvas`` and kept in memory if they fit ``CACHE_BYTES``."""
+    """Detection samples, fitted to ``canvas`` and kept in memory if they fit ``CACHE_BYTES``."""
 
     def __init__(
-        self, samples: Sequence[Sample], canvas: tuple[int, int], augmentation: Augmentation | None = None
+        self,
+        samples: Sequence[Sample],
+        canvas: tuple[int, int],
+        letterbox: bool,
+        augmentation: Augmentation | None = None,
     ) -> None:
-        self.samples, self.canvas, self.augmentation = samples, canvas, augmentation
+        self.samples, self.canvas, self.letterbox, self.augmentation = (
+            samples,
+            canvas,
+            letterbox,
+            augmentation,
+        )
         self._cache: list[Image.Image] = []
 
     def preload(self) -> "Scenes":
@@ -54,7 +66,7 @@ class Scenes(Source):
 
     def __getitem__(self, spec: BatchSpec) -> Batch:
         if spec.seeds is None or self.augmentation is None:
-            scenes = [self._letterboxed(index, spec.size) for index in spec.indices]
+            scenes = [self._fitted(index, spec.size) for index in spec.indices]
         else:
             # Mosaics cut objects and crowd the input, so training ends on whole images.
             augmentation = replace(self.augmentation, mosaic=0) if spec.late else self.augmentation
@@ -66,18 +78,19 @@ class Scenes(Source):
         return Batch(stack(images), as_rows(boxes, labels, spec.size))
 
     def _read(self, index: int) -> Image.Image:
-        return read_fitted(self.samples[index].path, self.canvas)[0]
+        sample = self.samples[index]
+        return InputTransform(sample.size, self.canvas, self.letterbox).read(sample.path)
 
     def _scene(self, index: int) -> Scene:
         sample, image = self.samples[index], self._cache[index] if self._cache else self._read(index)
         boxes = sample.boxes * xyxy((image.height, image.width)) / xyxy(sample.size)
         return Scene(image, boxes[~sample.crowd], sample.labels[~sample.crowd])
 
-    def _letterboxed(self, index: int, size: tuple[int, int]) -> Scene:
+    def _fitted(self, index: int, size: tuple[int, int]) -> Scene:
         sample, scene = self.samples[index], self._scene(index)
-        letterbox = Letterbox(sample.size, size)
+        transform = InputTransform(sample.size, size, self.letterbox)
         return Scene(
-            letterbox.apply(scene.image), letterbox.to_canvas(sample.boxes[~sample.crowd]), scene.labels
+            transform.apply(scene.image), transform.to_canvas(sample.boxes[~sample.crowd]), scene.labels
         )
 
     def _augmented(
@@ -143,9 +156,9 @@ def shuffled(count: int, batch_size: int, seed: int, epoch: int) -> np.ndarray:
     return np.column_stack([images, np.arange(len(images))]).reshape(steps, batch_size, 2)
 
 
-def fitted_canvas(samples: Sequence[Sample], long_side: int, multiple: int) -> tuple[int, int]:
-    """The least ``(height, width)`` that shows nine in ten of these images as large as a square would."""
-    sizes = np.array([sample.size for sample in samples])
+def fitted_canvas(shapes: Sequence[tuple[int, int]], long_side: int, multiple: int) -> tuple[int, int]:
+    """The least ``(height, width)`` that shows nine in ten images of these shapes as a square would."""
+    sizes = np.array(shapes)
     shares = np.quantile(sizes / sizes.max(axis=1, keepdims=True), 0.9, axis=0)
     height, width = np.ceil((shares / shares.max() * long_side).round() / multiple).clip(1) * multiple
     return int(height), int(width)

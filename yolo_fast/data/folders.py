@@ -12,7 +12,8 @@ from tqdm import tqdm
 from yolo_fast.data import files as disk
 from yolo_fast.data.batches import Batch, BatchSpec, Source
 from yolo_fast.data.dataset import DataError, clean_name
-from yolo_fast.data.images import read_picture, stack
+from yolo_fast.data.fitting import stack
+from yolo_fast.data.images import read_picture
 from yolo_fast.data.load import draw_validation, refuse_unreadable
 from yolo_fast.extras import require
 

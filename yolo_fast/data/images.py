@@ -1,21 +1,17 @@
-"""Reading images, and fitting them to a network's input. Training and detection both come through here."""
+"""Reading images. Training and detection both come through here."""
 
 import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from PIL import ExifTags, Image, ImageOps
-from torch import Tensor
 
 from yolo_fast.data.dataset import DataError
 
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
 )
-GREY = (128, 128, 128)
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 
 
@@ -63,52 +59,6 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-class Letterbox(NamedTuple):
-    """An image of ``size`` scaled to fit ``canvas`` and centred on it. Both are ``(height, width)``."""
-
-    size: tuple[int, int]
-    canvas: tuple[int, int]
-
-    @property
-    def inner(self) -> tuple[int, int]:
-        """The scaled image's ``(height, width)``."""
-        scale = min(self.canvas[0] / self.size[0], self.canvas[1] / self.size[1])
-        return max(1, round(self.size[0] * scale)), max(1, round(self.size[1] * scale))
-
-    @property
-    def corner(self) -> tuple[int, int]:
-        """The ``(x, y)`` of its top left on the canvas."""
-        return (self.canvas[1] - self.inner[1]) // 2, (self.canvas[0] - self.inner[0]) // 2
-
-    def resize(self, image: Image.Image) -> Image.Image:
-        return image.resize(self.inner[::-1], Image.Resampling.BILINEAR)
-
-    def apply(self, image: Image.Image) -> Image.Image:
-        canvas = Image.new("RGB", self.canvas[::-1], GREY)
-        canvas.paste(self.resize(image), self.corner)
-        return canvas
-
-    def to_canvas(self, boxes: np.ndarray) -> np.ndarray:
-        """Pixel xyxy boxes of the image, on the canvas."""
-        return boxes * xyxy(self.inner) / xyxy(self.size) + self.corner * 2
-
-    def to_image(self, boxes: np.ndarray) -> np.ndarray:
-        """Pixel xyxy boxes of the canvas, on the image and clipped to it."""
-        return ((boxes - self.corner * 2) * xyxy(self.size) / xyxy(self.inner)).clip(0, xyxy(self.size))
-
-
 def xyxy(size: tuple[int, int]) -> np.ndarray:
     """``(height, width)`` as the factors of a box's four coordinates."""
     return np.array(size[::-1] * 2, dtype=np.float64)
-
-
-def read_fitted(path: str | Path, canvas: tuple[int, int]) -> tuple[Image.Image, Letterbox]:
-    """An image scaled to fit ``canvas``, not yet padded, and its mapping."""
-    picture = read_picture(path, 2 * max(canvas))  # a reduced JPEG is up to a pixel off, so leave a margin
-    letterbox = Letterbox(picture.size, canvas)
-    return letterbox.resize(picture.image), letterbox
-
-
-def stack(images: Sequence[Image.Image]) -> Tensor:
-    """RGB images of one size as uint8 ``[N, 3, H, W]``, channels last."""
-    return torch.from_numpy(np.stack([np.asarray(image) for image in images])).permute(0, 3, 1, 2)

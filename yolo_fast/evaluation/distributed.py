@@ -75,9 +75,9 @@ class DistributedContext:
         if precision != "auto":
             return getattr(torch, precision)
         if self.device.type == "cuda":
-            return (
-                torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-            )
+            with torch.cuda.device(self.device):  # torch answers for the current GPU
+                is_supported = torch.cuda.is_bf16_supported(including_emulation=False)
+            return torch.bfloat16 if is_supported else torch.float16
         is_native = self.device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
         return torch.bfloat16 if is_native else torch.float32
 

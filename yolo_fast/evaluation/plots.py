@@ -7,7 +7,24 @@ from typing import Any
 
 import numpy as np
 
+from yolo_fast import output_files
 from yolo_fast.extras import require
+
+MARK = "drawn by yolo-fast"
+# How each format stores the mark, by which a plot is known to be ours.
+_METADATA: dict[str, dict[str, Any]] = {
+    ".png": {"metadata": {"Software": MARK}},
+    **{suffix: {"metadata": {"Creator": MARK}} for suffix in (".svg", ".pdf", ".eps", ".ps")},
+    **{suffix: {"pil_kwargs": {"comment": MARK}} for suffix in (".jpg", ".jpeg")},
+    **{suffix: {"pil_kwargs": {"software": MARK}} for suffix in (".tif", ".tiff")},
+    ".webp": {"pil_kwargs": {"xmp": MARK.encode()}},
+}
+
+
+def check_replaceable(path: Path, option: str) -> None:
+    """Raise unless a plot can be saved here without replacing anything but an earlier plot."""
+    if not output_files.is_replaceable(_with_format(path), MARK.encode()):
+        raise output_files.not_ours(_with_format(path), option)
 
 
 def plot_curves(history: Sequence[dict[str, float]], path: Path) -> None:
@@ -20,7 +37,7 @@ def plot_curves(history: Sequence[dict[str, float]], path: Path) -> None:
         axes.plot([row["epoch"] for row in history], [row[name] for row in history], marker=".", markersize=3)
         axes.grid(alpha=0.3)
     figure.subplots_adjust(0.05, 0.2 / rows, 0.98, 1 - 0.12 / rows, wspace=0.28, hspace=0.45)
-    figure.savefig(path)
+    _save(figure, path)
 
 
 def plot_anchors(
@@ -33,8 +50,18 @@ def plot_anchors(
     axes.scatter(*sizes[shown].T, c=clusters[shown] % 10, s=5, alpha=0.5, cmap="tab10", vmin=0, vmax=10)
     axes.scatter(*anchors.T, c="black", marker="x", s=70, label="anchors")
     axes.legend(loc="upper left")
-    figure.savefig(path)
+    _save(figure, path)
 
 
 def _figure(width: float, height: float) -> Any:
     return require("matplotlib.figure", "plotting").Figure(figsize=(width, height), dpi=100)
+
+
+def _with_format(path: Path) -> Path:
+    return path if path.suffix or path.is_dir() else path.with_suffix(".png")
+
+
+def _save(figure: Any, path: Path) -> None:
+    path = _with_format(path)
+    with output_files.replacing(path) as partial:
+        figure.savefig(partial, **_METADATA.get(path.suffix.lower(), {}))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from yolo_fast.data import Dataset, load_dataset
-from yolo_fast.data.dataset import match_names, table
+from yolo_fast.data.dataset import table
 from yolo_fast.evaluation import distributed, metrics
 from yolo_fast.evaluation.evaluator import Evaluator
 from yolo_fast.extras import MissingExtra
@@ -45,8 +45,8 @@ def evaluate(
     split = split or _default_split(detector, dataset)
     samples, count = dataset.split(split), len(dataset.names)
     with distributed.joined(detector.device, workers, quiet) as context:
-        evaluator = Evaluator(samples, dataset.names, detector.network.image_size, context, batch_size)
-        found = evaluator.find(detector, **nms_options)
+        evaluator = Evaluator(samples, dataset.names, detector, context, batch_size)
+        found = evaluator.find(**nms_options)
     voc = metrics.voc_ap(samples, found, count)
     columns: dict[str, np.ndarray | None] = dict.fromkeys(_COLUMNS)
     columns |= {"map50": voc.all_point, "map50_11point": voc.eleven_point}
@@ -55,7 +55,7 @@ def evaluate(
         columns |= {"map": coco.mean(axis=0), "coco_map50": coco[0], "coco_map75": coco[5]}
     except MissingExtra as error:
         warnings.warn(str(error), stacklevel=2)
-    objects, known = metrics.count_objects(samples, count), set(match_names(detector.names, dataset.names))
+    objects, known = metrics.count_objects(samples, count), set(evaluator.to_data)
     classes = {
         name: {"objects": int(objects[label]), "in_model": label in known}
         | {

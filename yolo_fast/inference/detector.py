@@ -1,5 +1,6 @@
 """A trained network with its class names, run on images of any size."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +12,10 @@ from PIL import Image
 from torch import Tensor
 
 from yolo_fast import ops
-from yolo_fast.data import Letterbox, files
+from yolo_fast.data import files, read_image
 from yolo_fast.data.dataset import clean_name
-from yolo_fast.data.images import read_fitted, stack, upright
+from yolo_fast.data.fitting import InputTransform, stack
+from yolo_fast.data.images import upright
 from yolo_fast.heads import Head
 from yolo_fast.inference.devices import choose_device
 from yolo_fast.models import Network, sources
@@ -50,28 +52,29 @@ class Detector:
     def device(self) -> torch.device:
         return next(self.network.parameters()).device
 
+    def transform(self, size: tuple[int, int]) -> InputTransform:
+        """How an image of this ``(height, width)`` is fitted to the network's input."""
+        return InputTransform(size, self.network.image_size, self.network.letterbox)
+
     def __call__(self, image: str | Path | Image.Image, **nms_options: Any) -> ImageDetections:
         """The objects in an image, in its own upright pixels. The options are those of ``ops.detect``."""
-        if isinstance(image, Image.Image):
-            image = upright(image)
-            letterbox = Letterbox((image.height, image.width), self.network.image_size)
-        else:
-            image, letterbox = read_fitted(image, self.network.image_size)
-        return self.on_batch(stack([letterbox.apply(image)]), [letterbox], **nms_options)[0]
+        image = upright(image) if isinstance(image, Image.Image) else read_image(image)
+        transform = self.transform((image.height, image.width))
+        return self.on_batch(stack([transform.apply(image)]), [transform], **nms_options)[0]
 
     @torch.no_grad()
     def on_batch(
-        self, images: Tensor, letterboxes: Sequence[Letterbox], **nms_options: Any
+        self, images: Tensor, transforms: Sequence[InputTransform], **nms_options: Any
     ) -> list[ImageDetections]:
-        """As a call, for uint8 ``[N, 3, H, W]`` that these letterboxes made."""
+        """As a call, for uint8 ``[N, 3, H, W]`` that these transforms made."""
         if self.network.training:
             self.network.eval()
         pred = self.network(as_input(images, self.device))
         found = ops.detect(pred, self.head, image_size=images.shape[2:], backend=self.backend, **nms_options)
         boxes, scores, labels, _, counts = (tensor.cpu().numpy() for tensor in found)
         results = []
-        for i, (letterbox, count) in enumerate(zip(letterboxes, counts, strict=True)):
-            inside = letterbox.to_image(boxes[i, :count].astype(np.float64))
+        for i, (transform, count) in enumerate(zip(transforms, counts, strict=True)):
+            inside = transform.to_image(boxes[i, :count].astype(np.float64))
             shows = (inside[:, 2:] > inside[:, :2]).all(axis=1)  # not so for a box in the letterbox's margin
             results.append(ImageDetections(inside[shows], scores[i, :count][shows], labels[i, :count][shows]))
         return results
@@ -88,7 +91,8 @@ def load_detector(
 ) -> Detector:
     """From a checkpoint, or from a darknet .cfg or a network's name with darknet ``weights``.
 
-    ``names`` is a list or a file with a class a line; without any, classes are named by their numbers.
+    ``names`` is a list, or a file with one class per line. It defaults to the checkpoint's, or to the
+    .names file beside the .cfg; without any, classes are named by their numbers.
     ``size`` makes the input a square of that side.
     """
     given = files.read_names(names) if isinstance(names, str | Path) else [clean_name(n) for n in names or []]
@@ -96,15 +100,37 @@ def load_detector(
     network = stored.network
     if network.head is None:
         raise ValueError(f"{weights or model} is a classifier: give it to train as --weights")
+    sources.check_channels(network)
     count = network.head.num_classes
     if given and len(given) != count:
         raise ValueError(f"the model has {count} classes, but {len(given)} names were given")
+    if not given and not stored.names and not sources.is_name(model):
+        given = _names_beside(Path(model).with_suffix(".cfg"), count)
     if size is not None:
         network.image_size = check_size(network, (size, size))
     network.to(choose_device(device), memory_format=torch.channels_last)  # type: ignore[call-overload]
     return Detector(
         network, given or stored.names or [str(label) for label in range(count)], backend, stored.trained_on
     )
+
+
+def _names_beside(cfg: Path, count: int) -> list[str]:
+    """From the .names file that is named like ``cfg``, or is the only one in its folder."""
+    found = sorted(
+        file for file in cfg.parent.iterdir() if file.suffix.lower() == ".names" and file.is_file()
+    )
+    found = [file for file in found if not file.name.startswith(".")]
+    found = [file for file in found if file.stem == cfg.stem] or found
+    if not found:
+        return []
+    problem = f"{cfg.parent} has several .names files"
+    if len(found) == 1:
+        names = files.read_names(found[0])
+        if len(names) == count:
+            return names
+        problem = f"{found[0]} has {len(names)} names for {count} classes"
+    warnings.warn(f"{problem}, so the classes are numbered: name them with --names", stacklevel=3)
+    return []
 
 
 def check_size(network: Network, size: tuple[int, int]) -> tuple[int, int]:

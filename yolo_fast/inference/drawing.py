@@ -3,12 +3,12 @@
 import colorsys
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from yolo_fast.data.images import Letterbox, read_fitted
+from yolo_fast.data import Sample
+from yolo_fast.data.fitting import InputTransform
 from yolo_fast.inference.detector import ImageDetections
 
 _TILE = 400
@@ -30,12 +30,13 @@ def draw(image: Image.Image, found: ImageDetections, names: Sequence[str]) -> Im
     return image
 
 
-def sheet(paths: Sequence[Path], found: Sequence[ImageDetections], names: Sequence[str]) -> Image.Image:
+def sheet(samples: Sequence[Sample], found: Sequence[ImageDetections], names: Sequence[str]) -> Image.Image:
     """These images side by side, with their detections."""
     tiles = []
-    for path, detections in zip(paths, found, strict=True):
-        image, letterbox = read_fitted(path, (_TILE, _TILE))
-        boxes = Letterbox(letterbox.size, letterbox.inner).to_canvas(detections.boxes)
+    for sample, detections in zip(samples, found, strict=True):
+        size = InputTransform(sample.size, (_TILE, _TILE), letterbox=True).inner
+        transform = InputTransform(sample.size, size, letterbox=False)
+        image, boxes = transform.read(sample.path), transform.to_canvas(detections.boxes)
         tiles.append(draw(image, detections._replace(boxes=boxes), names))
     columns = math.ceil(math.sqrt(len(tiles)))
     width, height = (np.max([tile.size for tile in tiles], axis=0) + 4).tolist()

@@ -1,12 +1,12 @@
 """Checkpoints: plain data and tensors, which ``torch.load(weights_only=True)`` opens.
 
-Version 1 is a dict of ``format_version``, ``model`` (its name), ``network`` (``Network.describe()``, with the
-head), ``names``, ``weights``, ``trained_on``, and ``training``, which is None but in a run's last.pt.
-Every later release must read it.
+A checkpoint is a dict of ``format_version``, ``model`` (its name), ``network`` (``Network.describe()``, with
+the head), ``names``, ``weights``, ``trained_on``, and ``training``, which is None but in a run's last.pt.
+Every release must read every earlier version: ``_from_version_1`` says how version 1 differs.
 """
 
 import io
-import os
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,31 +14,21 @@ from typing import Any, NamedTuple
 import torch
 
 from yolo_fast.models import Network
+from yolo_fast.output_files import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+MARKS = (b"format_version", b"network", b"layers")  # what the file of every version begins with
+_ZIP = b"PK\x03\x04"
 
 
 class Checkpoint(NamedTuple):
+    """A network with its name and classes, and in a run's last.pt the state to resume from."""
+
     model: str
     network: Network
     names: list[str]
     trained_on: Sequence[int] = ()  # some of that data's marks
     training: dict[str, Any] | None = None
-
-
-def write_atomically(path: Path, data: bytes | memoryview) -> None:
-    """Afterwards ``path`` holds ``data``, or after any failure what it held before."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with open(partial, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def save(path: Path, checkpoint: Checkpoint) -> None:
@@ -52,23 +42,26 @@ def save(path: Path, checkpoint: Checkpoint) -> None:
         "training": checkpoint.training,
     }
     buffer = io.BytesIO()  # torch.save would report a full disk as an error about zip positions
-    torch.save(content, buffer)
+    before = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)  # load checks them
+    try:
+        torch.save(content, buffer)
+    finally:
+        torch.serialization.set_crc32_options(before)
     write_atomically(path, buffer.getbuffer())
 
 
 def load(path: str | Path) -> Checkpoint:
     """The checkpoint, with its network on the CPU in eval mode."""
-    with open(path, "rb") as file:
-        try:
-            content = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # the unpickler raises many kinds
-            raise ValueError(f"{path} is damaged, or not a yolo_fast checkpoint") from error
+    content = _read(path)
     version = content.get("format_version") if isinstance(content, dict) else None
     if not isinstance(version, int):
         raise ValueError(f"{path} is not a yolo_fast checkpoint")
     if version > FORMAT_VERSION:
         raise ValueError(f"{path} has format version {version}: upgrade yolo_fast to open it")
     try:
+        if version == 1:
+            content = _from_version_1(content)
         network = Network.from_description(content["network"])
         network.load_state_dict(content["weights"])
         return Checkpoint(
@@ -82,9 +75,48 @@ def load(path: str | Path) -> Checkpoint:
         raise ValueError(f"{path} is damaged: {error!r:.200}") from error
 
 
+def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 always letterboxed, and did not record the files that a run started from."""
+    training = content["training"] and content["training"] | {"started_from": None}
+    return content | {"network": content["network"] | {"letterbox": True}, "training": training}
+
+
+def _read(path: str | Path) -> Any:
+    with open(path, "rb") as file:
+        if file.read(len(_ZIP)) != _ZIP:
+            raise ValueError(f"{path} is damaged, or not a yolo_fast checkpoint")
+        try:  # torch.load ignores the zip's checksums
+            with zipfile.ZipFile(file) as archive:
+                if broken := archive.testzip():
+                    raise zipfile.BadZipFile(f"{broken} fails its checksum")
+                pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+                pickled = archive.read(pickles[0]) if pickles else b""
+        except Exception as error:  # damage to the zip's headers raises many kinds
+            raise ValueError(f"{path} is damaged: {error}") from error
+        if not all(mark in pickled for mark in MARKS) and (
+            b"ultralytics." in pickled or b"models.yolo" in pickled
+        ):
+            raise ValueError(
+                f"{path} is an Ultralytics or YOLOv5 model, not a yolo_fast checkpoint. Train and run it "
+                "in its own library, which yolo_fast.adapters speeds up: see docs/adapters.md"
+            )
+        file.seek(0)
+        try:
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # so does the unpickler
+            raise ValueError(f"{path} is not a yolo_fast checkpoint") from error
+
+
+def is_version_1(path: Path) -> bool:
+    try:
+        return torch.load(path, map_location="meta", weights_only=True)["format_version"] == 1
+    except Exception:  # absent, damaged or no checkpoint
+        return False
+
+
 def is_checkpoint(path: str | Path) -> bool:
     """Whether a file's name or first bytes say so. Darknet's have many endings, such as ``.conv.74``."""
     if Path(path).suffix.lower() in (".pt", ".pth"):
         return True
     with open(path, "rb") as file:
-        return file.read(4) == b"PK\x03\x04"
+        return file.read(4) == _ZIP

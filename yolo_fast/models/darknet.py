@@ -76,7 +76,7 @@ def load_darknet(
 
     if sum(x.weights(step.input, step.output) for x, step in zip(chain, steps, strict=True)) > MAX_PARAMETERS:
         raise ValueError(f"{cfg} describes more than {MAX_PARAMETERS:,} parameters")
-    network = Network(chain, head, image[1:], image.channels, _EPSILON)
+    network = Network(chain, head, image[1:], image.channels, _EPSILON, net.flag("letter_box"))
     if weights is not None:
         load_darknet_weights(network, weights, backbone_only=backbone_only)
     return network.eval()

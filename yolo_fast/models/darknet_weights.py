@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from yolo_fast.models.layers import BatchNorm, Linear
-from yolo_fast.models.network import Network
+from yolo_fast.models.network import Network, change_head
 
 _VERSION = struct.Struct("<3i")
 
@@ -40,8 +40,28 @@ def load_darknet_weights(
             tensor.copy_(stored)
 
 
-def _check_file(network: Network, weights: str | os.PathLike[str], backbone_only: bool) -> tuple[int, bool]:
-    """Check the file's length. Gives where its arrays start, and whether linear weights are transposed."""
+def stored_classes(network: Network, weights: str | os.PathLike[str]) -> int | None:
+    """The number of classes for which ``network`` would fill this file exactly, if that is not its own.
+
+    Darknet users edit the classes of a .cfg and start from the weights of the original.
+    """
+    start, size, _ = _read_header(weights)
+    ends = _ends(network, start)
+    if network.head is None or size in ends:
+        return None
+    count = network.head.num_classes
+    try:
+        with torch.device("meta"):
+            head = change_head(network.head, num_classes=count + 1)
+            larger = Network(network.layers, head, network.image_size, network.channels)
+    except ValueError:  # its output layers do not follow the head
+        return None
+    more, rest = divmod(size - ends[-1], _ends(larger, start)[-1] - ends[-1])
+    return count + more if rest == 0 and count + more > 0 else None
+
+
+def _read_header(weights: str | os.PathLike[str]) -> tuple[int, int, bool]:
+    """Where the file's arrays start, its length, and whether linear weights are transposed."""
     with open(weights, "rb") as file:
         header, size = file.read(_VERSION.size), os.fstat(file.fileno()).st_size
     if size < _VERSION.size + 8:
@@ -50,10 +70,22 @@ def _check_file(network: Network, weights: str | os.PathLike[str], backbone_only
     if not (0 <= major < 2**16 and 0 <= minor < 2**16):
         raise ValueError(f"{weights} is not a darknet .weights file: it begins with {header!r}")
     start = _VERSION.size + (8 if 10 * major + minor >= 2 and max(major, minor) < 1000 else 4)
+    return start, size, max(major, minor) > 1000
 
+
+def _ends(network: Network, start: int) -> list[int]:
+    """Where in the file each layer's arrays end."""
     sizes = [4 * sum(map(Tensor.numel, _arrays(network, i).values())) for i in range(len(network.layers))]
-    ends = [start + end for end in itertools.accumulate(sizes)]
+    return [start + end for end in itertools.accumulate(sizes)]
+
+
+def _check_file(network: Network, weights: str | os.PathLike[str], backbone_only: bool) -> tuple[int, bool]:
+    """Check the file's length. Gives where its arrays start, and whether linear weights are transposed."""
+    start, size, transposed = _read_header(weights)
+    ends = _ends(network, start)
     counts = f"it has {size:,} bytes, and the network needs {ends[-1]:,}"
+    if classes := stored_classes(network, weights):
+        counts += f", as if the weights were for {classes} classes"
     if size > ends[-1]:
         raise ValueError(f"{weights} is for another network: {counts}")
     at_boundary = size > start and size in ends
@@ -61,7 +93,7 @@ def _check_file(network: Network, weights: str | os.PathLike[str], backbone_only
         where = _name(network, next(position for position, end in enumerate(ends) if end > size))
         hint = ". If it holds only a backbone, pass backbone_only=True" if at_boundary else ""
         raise ValueError(f"{weights} is truncated or for another network: {counts}; {where} is cut off{hint}")
-    return start, max(major, minor) > 1000
+    return start, transposed
 
 
 def _name(network: Network, position: int) -> str:

@@ -61,7 +61,8 @@ class Network(nn.Module):
     """Turns RGB images ``[N, 3, H, W]`` in [0, 1] into the ``pred`` of ``head``.
 
     ``image_size`` is the ``(height, width)`` that it is meant for. Without a head it is a classifier, and
-    gives logits ``[N, C]``. ``epsilon`` is that of its batch norms.
+    gives logits ``[N, C]``. ``epsilon`` is that of its batch norms. With ``channels=1`` it turns RGB grey.
+    ``letterbox`` says how it was trained to see an image of another shape: padded, or else stretched.
     """
 
     def __init__(
@@ -71,9 +72,11 @@ class Network(nn.Module):
         image_size: Sequence[int],
         channels: int = 3,
         epsilon: float = 1e-5,
+        letterbox: bool = True,
     ) -> None:
         super().__init__()
         self.layers, self.head, self.channels, self.epsilon = tuple(layers), head, channels, epsilon
+        self.letterbox = letterbox
         self.image_size = geometry.check_image_size(image_size)
         self.steps = tuple(trace(layers, head, Shape(channels, *self.image_size)))
         self._levels = [position for position, layer in enumerate(layers) if isinstance(layer, Output)]
@@ -96,6 +99,9 @@ class Network(nn.Module):
 
     def forward(self, images: Tensor) -> geometry.Prediction:
         self._check_images(images)
+        if images.shape[1] != self.channels:
+            red, green, blue = images.split(1, dim=1)
+            images = 0.299 * red + 0.587 * green + 0.114 * blue  # as OpenCV, which darknet reads with
         x, kept = images, {IMAGE: images}
         for position, block in enumerate(self.blocks):
             x = block(*[x if s == position - 1 else kept[s] for s in self.steps[position].sources])
@@ -113,6 +119,7 @@ class Network(nn.Module):
             "image_size": self.image_size,
             "channels": self.channels,
             "epsilon": self.epsilon,
+            "letterbox": self.letterbox,
         }
 
     @classmethod
@@ -121,9 +128,8 @@ class Network(nn.Module):
         try:
             layers = [_layer(**fields) for fields in description["layers"]]
             head = None if description["head"] is None else from_spec(description["head"])
-            return cls(
-                layers, head, description["image_size"], description["channels"], description["epsilon"]
-            )
+            size, channels, epsilon = (description[key] for key in ("image_size", "channels", "epsilon"))
+            return cls(layers, head, size, channels, epsilon, description.get("letterbox", True))
         except (KeyError, TypeError) as error:
             raise ValueError(f"not the description of a network: {error!r}") from error
 
@@ -132,7 +138,12 @@ class Network(nn.Module):
         if self.head is None:
             raise ValueError("a classifier has no head: build a detector and call its copy_weights")
         copy = Network(
-            self.layers, change_head(self.head, **fields), self.image_size, self.channels, self.epsilon
+            self.layers,
+            change_head(self.head, **fields),
+            self.image_size,
+            self.channels,
+            self.epsilon,
+            self.letterbox,
         )
         copy.to(next(self.parameters())).copy_weights(self)
         return copy.train(self.training)
@@ -191,7 +202,7 @@ class Network(nn.Module):
             fits = shape[2:] == self.image_size
         else:
             fits = len(shape) == 4 and shape[2] % multiple == 0 and shape[3] % multiple == 0
-        if not fits or shape[1] != self.channels:
+        if not fits or (shape[1] != self.channels and (shape[1], self.channels) != (3, 1)):
             sides = f"H and W multiples of {multiple}" if multiple else f"(H, W) = {self.image_size}"
             raise ValueError(f"images must be [N, {self.channels}, H, W] with {sides}, got {list(shape)}")
 

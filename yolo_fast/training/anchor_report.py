@@ -8,16 +8,20 @@ from typing import Any
 from torch import Tensor
 
 from yolo_fast import anchors
-from yolo_fast.data import Dataset, Letterbox, Sample, load_dataset
+from yolo_fast.data import Dataset, Sample, load_dataset
 from yolo_fast.data.batches import as_rows
+from yolo_fast.data.fitting import InputTransform
 from yolo_fast.evaluation import plots
 from yolo_fast.extras import MissingExtra
 from yolo_fast.heads import YOLOv2
 
 
-def box_rows(samples: Sequence[Sample], size: tuple[int, int]) -> Tensor:
-    """The target rows of these images, letterboxed to ``size``."""
-    boxes = [Letterbox(sample.size, size).to_canvas(sample.boxes[~sample.crowd]) for sample in samples]
+def box_rows(samples: Sequence[Sample], size: tuple[int, int], letterbox: bool = True) -> Tensor:
+    """The target rows of these images, letterboxed or stretched to ``size``."""
+    boxes = [
+        InputTransform(sample.size, size, letterbox).to_canvas(sample.boxes[~sample.crowd])
+        for sample in samples
+    ]
     return as_rows(boxes, [sample.labels[~sample.crowd] for sample in samples], size)
 
 
@@ -36,6 +40,8 @@ def report_anchors(
     """
     if not 1 <= stride <= size or size % stride:
         raise ValueError(f"size must be a positive multiple of the stride, got {size} and {stride}")
+    if plot is not None:
+        plots.check_replaceable(Path(plot), "--plot")
     dataset = data if isinstance(data, Dataset) else load_dataset(data)
     rows = box_rows(dataset.split("train"), (size, size))
     sizes = rows[:, 4:] * size

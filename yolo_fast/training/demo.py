@@ -1,6 +1,8 @@
 """A minute's training on generated shapes, and the ops' speed beside the reference."""
 
+import shutil
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +10,7 @@ from typing import Any
 
 import torch
 
-from yolo_fast import ops
+from yolo_fast import ops, output_files
 from yolo_fast.data import write_shapes
 from yolo_fast.data.dataset import table
 from yolo_fast.evaluation import distributed
@@ -33,14 +35,30 @@ def demo(
     device: str | torch.device | None = None,
 ) -> Result:
     """Print the speed-ups, then train ``yolov1-small`` on circles, squares and triangles."""
+    if out is not None:
+        run_folder.check_free(Path(out), overwrite)
     rows = [["", "reference", "kernel", "speed-up"]]
     for name, (slow, fast) in time_ops(distributed.local(device).device, backend).items():
         rows.append([name, f"{slow * 1e6:,.0f} us", f"{fast * 1e6:,.0f} us", f"{slow / fast:.1f}x"])
     print(f"YOLOv1's ops on {_BATCH} images, beside the PyTorch reference:\n{table(rows)}", flush=True)
     out = run_folder.new_folder("demo") if out is None else Path(out)
-    shapes = write_shapes(out / "demo-shapes", size=_SIDE)
+    shapes = _write_shapes(out / "demo-shapes")
     recipe: dict[str, Any] = {"minutes": minutes, "size": _SIDE, "mosaic": 0}
     return train(shapes, MODEL, out, overwrite=overwrite, backend=backend, device=device, **recipe)
+
+
+def _write_shapes(folder: Path) -> Path:
+    """The shapes are the same each time, so a file that differs is a user's."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for file in write_shapes(scratch, size=_SIDE).rglob("*.*"):
+            target = folder / file.relative_to(scratch)
+            if not target.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with output_files.replacing(target) as partial:
+                    shutil.copyfile(file, partial)
+            elif target.read_bytes() != file.read_bytes():
+                raise output_files.not_ours(target)
+    return folder
 
 
 def time_ops(device: torch.device, backend: str | None) -> dict[str, tuple[float, float]]:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yolo_fast import backends, ops
+from yolo_fast import backends, ops, output_files
 from yolo_fast.data import DataError, Dataset, load_dataset
 from yolo_fast.data.batches import Batch, Scenes
 from yolo_fast.data.dataset import match_names, table
-from yolo_fast.evaluation import distributed, metrics
+from yolo_fast.evaluation import distributed, metrics, plots
 from yolo_fast.evaluation.distributed import DistributedContext
 from yolo_fast.evaluation.evaluator import Evaluator
 from yolo_fast.evaluation.report import headline
@@ -26,7 +26,7 @@ from yolo_fast.training.options import DetectionOptions
 from yolo_fast.training.run_folder import BEST, SAMPLES, Row
 
 _SCALES = (0.75, 1.5)  # YOLOv2 draws from 320 to 608 around its 416
-_STEPS_A_SCALE = 10
+_STEPS_PER_SCALE = 10
 _MARKS = 100  # enough for evaluation to know the training images again
 
 
@@ -50,10 +50,13 @@ def train(
     ``model`` is a network's name, a darknet .cfg or a ``Network``, which is copied. ``weights`` is a
     checkpoint, of a detector or a classifier, or a darknet file. ``options`` are in ``DetectionOptions``.
     """
-    with distributed.joined(device, workers, quiet) as context:
-        start = run_folder.begin(
-            "train", DetectionOptions, data, model, out, resume, overwrite, options, context
-        )
+    origin: run_folder.Origin = {"model": model, "weights": weights}
+    with (
+        distributed.joined(device, workers, quiet) as context,
+        run_folder.begin(
+            "train", DetectionOptions, data, origin, out, resume, overwrite, options, context
+        ) as start,
+    ):
         dataset = start.data
         if not isinstance(dataset, Dataset):
             dataset = load_dataset(dataset, skip_unreadable=skip_unreadable or resume)
@@ -63,8 +66,7 @@ def train(
         first = start.last or first_model(dataset, model, weights, start.options, context)
         first = first._replace(trained_on=dataset.marks()[:_MARKS])
         trainer = Trainer(Detection(dataset, first, start.options, context, backend), context)
-        folder = context.on_leader(start.open)
-        history = trainer.run(folder)
+        folder, history = start.out, trainer.run(start.out, start.started_from)
         # Only the leader is sure to see the folder, on several machines.
         best = context.on_leader(lambda: load_detector(folder / BEST, device="cpu", backend=backend))
         best.network.to(context.device)
@@ -72,6 +74,8 @@ def train(
 
 
 class Detection(Task):
+    """Training on boxes, with the head's own loss."""
+
     job = "train"
     options: DetectionOptions
 
@@ -96,19 +100,20 @@ class Detection(Task):
         to_model = match_names(dataset.names, model.names)
         samples = [sample._replace(labels=to_model[sample.labels]) for sample in dataset.split("train")]
         self.source, self.count = (
-            Scenes(samples, self._sizes[-1], options.augmentation).preload(),
+            Scenes(samples, self._sizes[-1], model.network.letterbox, options.augmentation).preload(),
             len(samples),
         )
+        self.validation_count = len(dataset.split("val"))
         share = max(1, options.batch_size // context.processes)
         self._evaluator = Evaluator(
-            dataset.split("val"), dataset.names, model.network.image_size, context, share
+            dataset.split("val"), dataset.names, self._detector, context, share
         ).preload()
 
     def size(self, step: int, late: bool) -> tuple[int, int]:
-        if late or step < _STEPS_A_SCALE or len(self._sizes) == 1:
+        if late or step < _STEPS_PER_SCALE or len(self._sizes) == 1:
             return self.model.network.image_size
         return self._sizes[
-            np.random.default_rng([self.options.seed, step // _STEPS_A_SCALE]).integers(len(self._sizes))
+            np.random.default_rng([self.options.seed, step // _STEPS_PER_SCALE]).integers(len(self._sizes))
         ]
 
     def loss(self, output: Any, batch: Batch, seen: int) -> tuple[Tensor, dict[str, Tensor]]:
@@ -124,7 +129,7 @@ class Detection(Task):
         )
 
     def validate(self, late: bool) -> Row:
-        samples, found = self._evaluator.samples, self._evaluator.find(self._detector)
+        samples, found = self._evaluator.samples, self._evaluator.find()
         return {
             f"val_map{percent}": metrics.mean(
                 metrics.voc_ap(samples, found, self._classes, percent / 100).all_point
@@ -133,9 +138,8 @@ class Detection(Task):
         }
 
     def fitness(self, row: Row) -> tuple[float, ...]:
-        return (
-            row["val_map50"] + row["val_map75"],
-        )  # on easy data mAP50 levels off while the boxes still improve
+        # On easy data mAP50 levels off while the boxes still improve.
+        return (row["val_map50"] + row["val_map75"],)
 
 
 def _input_sizes(network: Network) -> list[tuple[int, int]]:
@@ -154,11 +158,12 @@ def _input_sizes(network: Network) -> list[tuple[int, int]]:
 def _report(best: Detector, dataset: Dataset, out: Path, context: DistributedContext) -> float:
     """Score the detector as ``evaluate`` would, and draw its first detections."""
     samples = dataset.split(dataset.held_out)
-    found = Evaluator(samples, dataset.names, best.network.image_size, context, 16).find(best)
+    found = Evaluator(samples, dataset.names, best, context, 16).find()
     ap = metrics.voc_ap(samples, found, len(dataset.names)).all_point
     if context.leads:
-        paths = [sample.path for sample in samples[:9]]
-        drawing.sheet(paths, [best(path) for path in paths], best.names).save(out / SAMPLES, quality=90)
+        sheet = drawing.sheet(samples[:9], [best(sample.path) for sample in samples[:9]], best.names)
+        with output_files.replacing(out / SAMPLES) as partial:
+            sheet.save(partial, quality=90, comment=plots.MARK)
     rows = [
         [name, f"{value:.3f}"] for name, value in zip(dataset.names, ap, strict=True) if not np.isnan(value)
     ]

@@ -35,6 +35,9 @@ def first_model(
     name, model, trained = _resolve(model, weights)
     batch_norm = options.batch_norm if trained is None else sources.has_batch_norm(trained.network)
     network = _sized(model, dataset, options.size, batch_norm)
+    sources.check_channels(network)
+    if trained is not None and trained.network.layers == network.layers and sources.is_name(model):
+        network.letterbox = trained.network.letterbox
     anchors = _anchors(network, trained.network if trained else None, dataset, options)
     network = network.with_head(num_classes=len(dataset.names), **anchors)
     if trained is None:
@@ -70,20 +73,22 @@ def _resolve(model: Model | None, weights: str | Path | None) -> tuple[str, Mode
 
 def _sized(model: Model, dataset: Dataset, side: int | None, batch_norm: bool) -> Network:
     """The network with an input of the images' shape, if it can take one."""
-    samples = dataset.split("train")
+    shapes = [sample.size for sample in dataset.split("train")]
     if sources.is_name(model):
         layers, _, usual = models.NETWORKS[str(model)]
         side = side or max(usual)
         if side % _MULTIPLE:
             raise ValueError(f"size must be a multiple of {_MULTIPLE} for {model}, got {side}")
         is_dense = any(isinstance(layer, Linear) for layer in layers)
-        size = (side, side) if is_dense else fitted_canvas(samples, side, _MULTIPLE)
+        size = (side, side) if is_dense else fitted_canvas(shapes, side, _MULTIPLE)
         return models.build(str(model), len(dataset.names), image_size=size, batch_norm=batch_norm)
     network = model.with_head() if isinstance(model, Network) else models.load_darknet(model)
     if side is not None and side != max(network.image_size):
         check_size(network, (side, side))
     if network.size_multiple is not None:
-        network.image_size = fitted_canvas(samples, side or max(network.image_size), network.size_multiple)
+        # A network that stretches its images keeps the shape that it was trained to stretch them to.
+        shapes = shapes if network.letterbox else [network.image_size]
+        network.image_size = fitted_canvas(shapes, side or max(network.image_size), network.size_multiple)
     return network
 
 
@@ -95,11 +100,11 @@ def _anchors(
     if not isinstance(head, YOLOv2 | YOLOv3 | YOLOv5):
         return {}
     if options.anchors != "fit" and trained is not None and trained.layers == network.layers:
-        return {
-            "anchors": getattr(trained.head, "anchors", head.anchors)
-        }  # its box outputs are relative to them
+        # The trained box outputs are relative to them.
+        return {"anchors": getattr(trained.head, "anchors", head.anchors)}
     height, width = network.image_size
-    sizes = box_rows(dataset.split("train"), (height, width))[:, 4:] * torch.tensor([width, height])
+    rows = box_rows(dataset.split("train"), (height, width), network.letterbox)
+    sizes = rows[:, 4:] * torch.tensor([width, height])
     if options.anchors == "keep" or len(sizes) < len(head.anchors):
         return {}
     return {"anchors": fit_anchors(sizes, len(head.anchors), options.seed)}

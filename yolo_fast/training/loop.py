@@ -35,6 +35,8 @@ class Diverged(ArithmeticError):
 
 
 class Result(NamedTuple):
+    """What a run gives."""
+
     out: Path
     history: list[Row]  # the rows of metrics.csv
     score: float  # best.pt's mAP50, or a classifier's accuracy ...
@@ -51,6 +53,7 @@ class Task(ABC):
     fingerprint: str
     source: Source
     count: int  # of training images
+    validation_count: int
 
     @abstractmethod
     def size(self, step: int, late: bool) -> tuple[int, int]:
@@ -93,9 +96,11 @@ class Trainer:
         self._loader = Loader(task.source, context.workers, pin_memory=context.device.type == "cuda")
         self._steps = math.ceil(task.count / self.options.batch_size)
         self._origin = 0.0
+        self._validation_seconds = 0.0  # a run by minutes keeps this much for its last validation
+        self._best: tuple[float, ...] | None = None  # the fitness of best.pt
 
-    def run(self, out: Path) -> list[Row]:
-        """Train to the end, saving into ``out`` after every epoch."""
+    def run(self, out: Path, started_from: dict[str, str | None] | None) -> list[Row]:
+        """Train to the end, saving into ``out`` after every epoch. last.pt records ``started_from``."""
         context, history = self.context, self.history
         weights = sum(parameter.numel() for parameter in self.network.parameters())
         context.say(
@@ -104,7 +109,11 @@ class Trainer:
             f"{str(self.dtype).removeprefix('torch.')}, into {out}"
             + (f", after epoch {len(history)}" if history else "")
         )
-        context.on_leader(lambda: self._save(out))
+        if history and (out / BEST).exists():
+            self._best = max(map(self.task.fitness, history))
+        context.on_leader(lambda: self._save(out, started_from))
+        if self.options.minutes:
+            self._validation_seconds = self._estimate_validation()
         reported, progress = -math.inf, history[-1]["progress"] if history else 0.0
         self._origin = monotonic() - (history[-1]["seconds"] if history else 0.0)
         try:
@@ -112,7 +121,7 @@ class Trainer:
                 while progress < 1:
                     row = self._epoch(progress, bar)
                     history.append(row)
-                    context.on_leader(lambda: self._save(out))
+                    context.on_leader(lambda: self._save(out, started_from))
                     progress = row["progress"]
                     if progress >= 1 or row["seconds"] - reported >= _REPORT_SECONDS:
                         reported = row["seconds"]
@@ -155,10 +164,25 @@ class Trainer:
             yield progress, {"loss": loss.detach(), **terms}
 
     def _progress(self, epochs: float) -> float:
-        seconds = monotonic() - self._origin
+        times = [monotonic() - self._origin, self._validation_seconds]
         if self.options.minutes:  # the processes must agree on the rate, and on when to stop
-            seconds = self.context.mean(torch.tensor(seconds, dtype=torch.float64)).item()
-        return self.options.progress(epochs, seconds)
+            times = self.context.mean(torch.tensor(times, dtype=torch.float64)).tolist()
+        return self.options.progress(epochs, *times)
+
+    @torch.no_grad()
+    def _estimate_validation(self) -> float:
+        """The seconds that validation will take, from one batch. The time may end within the first epoch."""
+        context, count = self.context, math.ceil(self.task.validation_count / self.context.processes)
+        size = min(count, self.options.batch_size // context.processes)
+        images = torch.zeros(size, *self.task.size(0, True), 3, dtype=torch.uint8).permute(0, 3, 1, 2)
+        self.network.eval()
+        for _ in range(2):  # the first call is slow
+            before = monotonic()
+            with context.autocast(self.dtype):
+                self.network(as_input(images, context.device))
+            if context.device.type != "cpu":
+                torch.accelerator.synchronize(context.device)
+        return (monotonic() - before) * count / size
 
     def _epoch(self, start: float, bar: Any) -> Row:
         epoch, context = len(self.history), self.context
@@ -170,16 +194,17 @@ class Trainer:
             if count % _CHECK_STEPS == 0:
                 bar.set_postfix(epoch=epoch + 1, loss=self._means(total, count)[0], refresh=False)
         losses = dict(zip(terms, self._means(total, count), strict=True))
-        if (
-            context.processes > 1
-        ):  # each process has batch norm statistics of its own, and the leader's are saved
+        if context.processes > 1:
+            # Each process has batch norm statistics of its own, and the leader's are saved.
             for buffer in self.network.buffers():
                 torch.distributed.broadcast(buffer, 0)
         if not torch.stack([tensor.isfinite().all() for tensor in self.network.state_dict().values()]).all():
             raise Diverged("the weights stopped being finite")
         self.network.eval()
+        before = monotonic()
         with context.autocast(self.dtype):
             figures = self.task.validate(late)
+        self._validation_seconds = monotonic() - before
         clock = {"progress": min(self._progress(epoch + 1), 1.0), "seconds": monotonic() - self._origin}
         return {"epoch": epoch + 1, **clock, "learning_rate": self.optimiser.rate, **losses, **figures}
 
@@ -189,22 +214,26 @@ class Trainer:
             raise Diverged("the loss stopped being finite")
         return means.tolist()
 
-    def _save(self, out: Path) -> None:
+    def _save(self, out: Path, started_from: dict[str, str | None] | None) -> None:
         """last.pt goes last: a run that is cut off before it repeats the epoch, and the other files."""
         task, history = self.task, self.history
         if history:
-            if task.fitness(history[-1]) >= max(map(task.fitness, history)):
+            if self._best is None or task.fitness(history[-1]) >= self._best:
                 checkpoint.save(out / BEST, task.model._replace(training=None))
+                self._best = task.fitness(history[-1])
             run_folder.write_metrics(out, history)
         state = {
             "job": task.job,
             "options": asdict(self.options),
             "data": str(task.data_path),
             "fingerprint": task.fingerprint,
+            "started_from": started_from,
             "optimiser": self.optimiser.state_dict(),
             "history": history,
         }
         checkpoint.save(out / LAST, task.model._replace(training=state))
+        if not history:
+            run_folder.clear_results(out)
 
     def _plot(self, out: Path) -> None:
         try:

@@ -21,7 +21,7 @@ class Options:
 
     epochs: int | None = _option(None, int, f"how long to train (default {DEFAULT_EPOCHS})", 1, 10**6)
     minutes: float | None = _option(None, float, "train for this long instead", 1e-6, 10**6)
-    batch_size: int = _option(16, int, "images a step, over all processes", 1, 2**16)
+    batch_size: int = _option(16, int, "images per step, over all processes", 1, 2**16)
     size: int | None = _option(None, int, "the input's long side (default: the model's)", 16, 2**14)
     schedule: str = _option("linear", str, "paper: SGD at the rates of the head's paper", "linear", "paper")
     learning_rate: float | None = _option(None, float, "the peak rate (default: the schedule's)", 1e-12, 1e12)
@@ -54,19 +54,23 @@ class Options:
                 )
             if not holds:
                 raise ValueError(f"{option.name} must be {expected}, got {value!r}")
-            object.__setattr__(
-                self, option.name, kind(value)
-            )  # a NumPy float would not load from a checkpoint
+            # A NumPy float would not load from a checkpoint.
+            object.__setattr__(self, option.name, kind(value))
         if self.epochs is not None and self.minutes is not None:
             raise ValueError("give epochs or minutes, not both")
 
-    def progress(self, epochs: float, seconds: float) -> float:
-        """The share of the run that is done after so many epochs and seconds."""
-        return seconds / (60 * self.minutes) if self.minutes else epochs / (self.epochs or DEFAULT_EPOCHS)
+    def progress(self, epochs: float, seconds: float, reserved: float) -> float:
+        """The share of the run done after so many epochs and seconds, with ``reserved`` seconds to keep."""
+        if not self.minutes:
+            return epochs / (self.epochs or DEFAULT_EPOCHS)
+        available = 60 * self.minutes - reserved
+        return seconds / available if available > 0 else 1.0
 
 
 @dataclass(frozen=True)
 class PretrainingOptions(Options):
+    """The options of ``pretrain``."""
+
     final_size: int | None = _option(
         None, int, "the input's side in the last epochs (default: twice --size for YOLOv2)", 16, 2**14
     )
@@ -74,6 +78,8 @@ class PretrainingOptions(Options):
 
 @dataclass(frozen=True)
 class DetectionOptions(Options):
+    """The options of ``train``."""
+
     multi_scale: bool = _option(False, bool, "a new input size every 10 steps, from 0.75 to 1.5 times --size")
     anchors: str = _option(
         "auto", str, "auto: fit them to the data, unless --weights is given", "auto", "fit", "keep"

@@ -38,21 +38,23 @@ def pretrain(
     quiet: bool = False,
     **options: Any,
 ) -> Result:
-    """Train this network's backbone on a folder of images a class. ``train`` takes the best.pt.
+    """Train this network's backbone on one folder of images per class. ``train`` takes the best.pt.
 
     ``weights`` is a checkpoint or a darknet file to start from. ``options`` are in ``PretrainingOptions``.
     """
-    with distributed.joined(device, workers, quiet) as context:
-        start = run_folder.begin(
-            "pretrain", PretrainingOptions, data, model, out, resume, overwrite, options, context
-        )
+    origin: run_folder.Origin = {"model": model, "weights": weights}
+    with (
+        distributed.joined(device, workers, quiet) as context,
+        run_folder.begin(
+            "pretrain", PretrainingOptions, data, origin, out, resume, overwrite, options, context
+        ) as start,
+    ):
         folders = load_folders(start.data, skip_unreadable=skip_unreadable or resume)
         context.say(folders.summary())
         first = start.last or _first_model(folders.names, model, weights, start.options)
         task = Classification(folders, first, start.options, context)
         trainer = Trainer(task, context)
-        folder = context.on_leader(start.open)
-        history = trainer.run(folder)
+        folder, history = start.out, trainer.run(start.out, start.started_from)
         accuracy = max(history, key=task.fitness)["val_accuracy"]
         context.say(f"Saved {folder / BEST}: give it to train as --weights\naccuracy {accuracy:.4f}")
         return Result(folder, history, accuracy, "val")
@@ -72,6 +74,8 @@ def _first_model(
 
 
 class Classification(Task):
+    """Training on one label per image, with cross-entropy."""
+
     job = "pretrain"
 
     def __init__(
@@ -88,7 +92,7 @@ class Classification(Task):
             folders.fingerprint(),
         )
         self.source, self.count = Crops(folders.train), len(folders.train)
-        self._context, self._held_out, self._loader = (
+        self._context, self.validation_count, self._loader = (
             context,
             len(folders.val),
             Loader(Crops(folders.val), context.workers),
@@ -105,14 +109,14 @@ class Classification(Task):
     @torch.no_grad()
     def validate(self, late: bool) -> Row:
         context, size, right = self._context, self.size(0, late), 0
-        mine = range(context.rank, self._held_out, context.processes)
+        mine = range(context.rank, self.validation_count, context.processes)
         for images, labels in self._loader(
             in_order(mine, self.options.batch_size // context.processes, size)
         ):
             right += int(
                 (self.model.network(as_input(images, context.device)).argmax(1).cpu() == labels).sum()
             )
-        return {"size": size[0], "val_accuracy": sum(context.gather(right)) / self._held_out}
+        return {"size": size[0], "val_accuracy": sum(context.gather(right)) / self.validation_count}
 
     def fitness(self, row: Row) -> tuple[float, ...]:
         return row["size"] == self._final_side, row["val_accuracy"]

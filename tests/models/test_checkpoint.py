@@ -1,0 +1,71 @@
+"""Checkpoints that are old, damaged, or not ours."""
+
+import random
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from runs import tiny, train
+
+from yolo_fast.models import checkpoint
+
+
+@pytest.fixture
+def saved(tmp_path):
+    network = tiny("v3", width=32)
+    network.letterbox = False
+    checkpoint.save(tmp_path / "a.pt", checkpoint.Checkpoint("custom", network, list("abc")))
+    return tmp_path / "a.pt"
+
+
+def test_how_the_input_is_fitted_is_stored_and_version_1_letterboxed(saved):
+    assert not checkpoint.load(saved).network.letterbox
+    assert checkpoint.load(Path(__file__).parents[1] / "support/checkpoint_v1.pt").network.letterbox
+
+
+def test_damage_anywhere_is_refused_or_changes_nothing(saved):
+    content, whole, rng, refused = saved.read_bytes(), checkpoint.load(saved), random.Random(0), 0
+    for _ in range(150):
+        at, length = rng.randrange(len(content)), rng.choice([1, 4096])
+        rest = rng.choice([b"", *[rng.randbytes(length) + content[at + length :]] * 4])
+        saved.write_bytes(content[:at] + rest)
+        try:
+            found = checkpoint.load(saved)
+        except ValueError as error:
+            refused += "a.pt is damaged" in str(error)
+            continue
+        assert found.network.describe() == whole.network.describe()
+        torch.testing.assert_close(found.network.state_dict(), whole.network.state_dict(), rtol=0, atol=0)
+    assert refused > 130
+
+
+def test_checksums_are_written_whatever_torch_is_set_to(saved):
+    torch.serialization.set_crc32_options(False)
+    try:
+        checkpoint.save(saved, checkpoint.load(saved))
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert checkpoint.load(saved).names == list("abc")
+
+
+@pytest.mark.parametrize("module", ["ultralytics.nn.tasks", "models.yolo"])
+def test_another_librarys_model_is_named_as_such(tmp_path, monkeypatch, module):
+    kind = type("DetectionModel", (), {"__module__": module})
+    for name in (module.partition(".")[0], module):
+        monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(DetectionModel=kind))
+    torch.save({"model": kind()}, tmp_path / "yolo.pt")
+    with pytest.raises(ValueError, match=r"yolo\.pt is an Ultralytics or YOLOv5 model.*adapters"):
+        checkpoint.load(tmp_path / "yolo.pt")
+
+
+def test_a_best_pt_of_version_1_gives_what_it_gave_and_starts_a_run(shapes, tmp_path):
+    stored = Path(__file__).parents[1] / "support/checkpoint_v1_best.pt"
+    opened = checkpoint.load(stored)
+    assert opened.names == ["Platelets", "RBC", "WBC"]
+    (level,) = opened.network(torch.linspace(0, 1, 3 * 96 * 128).view(1, 3, 96, 128))
+    assert level[0, :4, 2, 3].tolist() == pytest.approx([-0.284137, 0.458659, 0.113173, 0.189534], abs=1e-5)
+    assert (
+        checkpoint.load(train(shapes, None, tmp_path, weights=stored).out / "best.pt").names == shapes.names
+    )
