@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 import torch
 
-from yolo_fast import geometry
-
 
 def training_step(loss_of, pred):
     """A call that gives the loss and the gradients. On a GPU it goes round more inputs than L2 holds."""
@@ -55,5 +53,5 @@ def ultralytics_loss(head, rows, image_size):
     model.model = [SimpleNamespace(stride=strides, nc=head.num_classes, reg_max=head.reg_max)]
     criterion = losses.v8DetectionLoss(model)
     batch = {"batch_idx": rows[:, 0], "cls": rows[:, 1:2], "bboxes": rows[:, 2:]}
-    feats = [rows.new_empty(1, 1, *level[1:]) for level in geometry.of_image(head, 1, image_size).levels]
+    feats = [rows.new_empty(1, 1, *level[1:]) for level in head.geometry(1, image_size).levels]
     return lambda pred: criterion({"boxes": pred[0], "scores": pred[1], "feats": feats}, batch)[0].sum()

@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from yolo_fast.heads import YOLOv1, YOLOv2, YOLOv3
-from yolo_fast.kernels import anchored, v1
+from yolo_fast.kernels.registry import MODULES
 
 if TYPE_CHECKING:
     from yolo_fast.ops.plan import Plan
@@ -13,12 +12,7 @@ if TYPE_CHECKING:
 
 def encode(plan: "Plan", rows: Tensor, encoded: list[Tensor]) -> bool:
     """Gives False: that a row is bad cannot be known without waiting, and shows as NaN."""
-    head, geometry = plan.head, plan.geometry
     for tensor in encoded:
         tensor.zero_()
-    if isinstance(head, YOLOv1):
-        v1.encode(head, v1.claim_rows(rows, head, geometry), encoded[0])
-    else:
-        assert isinstance(head, YOLOv2 | YOLOv3)
-        anchored.encode(head, geometry, anchored.claim_rows(rows, head, geometry), encoded)
+    MODULES[plan.head.kind].encode(plan.head, plan.geometry, rows, encoded)
     return False

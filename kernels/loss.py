@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from yolo_fast.heads import YOLOv1, YOLOv2, YOLOv3
-from yolo_fast.kernels import anchored, anchored_loss, v1
+from yolo_fast.kernels.registry import MODULES
 from yolo_fast.kernels.terms import Upstream, finish
 from yolo_fast.kernels.views import one_type
 
@@ -24,20 +23,7 @@ def loss_forward(
     saved: Tensor | None,
 ) -> bool:
     """Gives False: that a row is bad cannot be known without waiting, and shows as NaN."""
-    head, geometry, pred, targets = plan.head, plan.geometry, one_type(pred), one_type(targets)
-    if isinstance(head, YOLOv1):
-        claims = None if plan.encoded else v1.claim_rows(targets[0], head, geometry)
-        sums = v1.loss(head, pred[0], claims or targets[0])
-    else:
-        assert isinstance(head, YOLOv2 | YOLOv3)
-        if plan.encoded:
-            claims = anchored.list_encoded(targets, head, geometry)
-        else:
-            claims = anchored.claim_rows(targets[0], head, geometry)
-        sums = anchored_loss.loss(
-            head, geometry, pred, claims, targets if plan.encoded else None, seen, saved
-        )
-    assert sums is not None
+    sums, claims = MODULES[plan.head.kind].forward(plan, one_type(pred), one_type(targets), seen, saved)
     finish(sums, claims, plan.scale, loss, terms, dropped)
     return False
 
@@ -52,18 +38,10 @@ def loss_backward(
     grad_terms: Tensor | None,
     grads: list[Tensor],
 ) -> None:
-    head, geometry, pred, targets = plan.head, plan.geometry, one_type(pred), one_type(targets)
     upstream = Upstream(grad_loss, None if grad_terms is None else grad_terms.contiguous(), float(plan.scale))
     # Most of a gradient is 0, and a memset writes that at full width in any layout.
     zeros = [grad.zero_() for grad in one_type(grads)]
-    if isinstance(head, YOLOv1):
-        given = targets[0] if plan.encoded else v1.claim_rows(targets[0], head, geometry)
-        v1.loss(head, pred[0], given, zeros[0], upstream)
-    else:
-        assert isinstance(head, YOLOv2 | YOLOv3)
-        claims = None if plan.encoded else anchored.claim_rows(targets[0], head, geometry)
-        encoded = targets if plan.encoded else None
-        anchored_loss.loss(head, geometry, pred, claims, encoded, seen, saved, zeros, upstream)
+    MODULES[plan.head.kind].backward(plan, one_type(pred), one_type(targets), seen, saved, zeros, upstream)
     for grad, written in zip(grads, zeros, strict=True):
         if written is not grad:
             grad.copy_(written)

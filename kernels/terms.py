@@ -85,6 +85,6 @@ def _add_up(
         values, lost = values * spoil(claims), tl.load(claims.status + DROPPED)
     tl.store(loss, tl.sum(values))
     if terms is not None:
-        tl.store(terms + term, values)
+        tl.store(terms + term, values, term < 3)
     if dropped is not None:
         tl.store(dropped, lost)

@@ -71,7 +71,32 @@ def claim_rows(rows: torch.Tensor, head: YOLOv1, geometry: Geometry) -> Claims:
     return claim(rows, cells, head.num_classes, ((1, 1),), ((0,),))
 
 
-def loss(
+def forward(
+    plan: Any,
+    pred: list[torch.Tensor],
+    targets: list[torch.Tensor],
+    seen: torch.Tensor | None,
+    saved: torch.Tensor | None,
+) -> tuple[torch.Tensor | None, Claims | None]:
+    """Each program's sums, and the objects."""
+    claims = None if plan.encoded else claim_rows(targets[0], plan.head, plan.geometry)
+    return _launch(plan.head, pred[0], claims or targets[0]), claims
+
+
+def backward(
+    plan: Any,
+    pred: list[torch.Tensor],
+    targets: list[torch.Tensor],
+    seen: torch.Tensor | None,
+    saved: torch.Tensor | None,
+    zeros: list[torch.Tensor],
+    upstream: Upstream,
+) -> None:
+    given = targets[0] if plan.encoded else claim_rows(targets[0], plan.head, plan.geometry)
+    _launch(plan.head, pred[0], given, zeros[0], upstream)
+
+
+def _launch(
     head: YOLOv1,
     pred: torch.Tensor,
     targets: torch.Tensor | Claims,
@@ -92,8 +117,8 @@ def loss(
     return sums
 
 
-def encode(head: YOLOv1, claims: Claims, encoded: torch.Tensor) -> None:
-    """Writes into zeros."""
+def encode(head: YOLOv1, geometry: Geometry, rows: torch.Tensor, zeros: list[torch.Tensor]) -> None:
+    claims, encoded = claim_rows(rows, head, geometry), zeros[0]
     cells = len(encoded) * head.grid[0] * head.grid[1]
     _v1_encode[(blocks(cells),)](claims, cells, _form(head), _view(encoded, head), **LAUNCH)
 

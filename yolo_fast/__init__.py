@@ -8,6 +8,8 @@ from yolo_fast.anchors import fit_anchors
 from yolo_fast.detections import Detections
 from yolo_fast.heads import YOLOX, Head, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8
 
+__version__ = "0.1.0"
+
 __all__ = [
     "YOLOX",
     "Detections",

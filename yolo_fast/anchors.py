@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from yolo_fast import geometry
-from yolo_fast.heads import YOLOv2, YOLOv3
+from yolo_fast.heads import AnchorHead
 
 _STARTS = 8
 _MAX_STEPS = 100
@@ -42,7 +42,7 @@ def mean_best_iou(sizes: Any, anchors: Any) -> float:
     return ious[ious > 0].mean().item()
 
 
-def collision_share(targets: Tensor, head: YOLOv2 | YOLOv3, image_size: geometry.Shape) -> float:
+def collision_share(targets: Tensor, head: AnchorHead, image_size: geometry.Shape) -> float:
     """The share of the boxes in target rows ``[T, 6]`` that lose their cell and anchor to another box."""
     rows = torch.as_tensor(targets).cpu().double()
     if rows.dim() != 2 or rows.shape[1] != 6:
@@ -50,7 +50,7 @@ def collision_share(targets: Tensor, head: YOLOv2 | YOLOv3, image_size: geometry
             f"targets must be rows [T, 6] of (image, class, cx, cy, w, h), got {list(rows.shape)}"
         )
     rows = rows[(rows[:, 0] >= 0) & (rows[:, 4:] > 0).all(1)]
-    levels = geometry.of_image(head, 1, image_size).levels
+    levels = head.geometry(1, image_size).levels
     _, anchor = best_anchors(rows[:, 4:] * torch.tensor([image_size[1], image_size[0]]), head.anchors)
     lost = torch.zeros(len(rows), dtype=torch.bool)
     for mask, level in zip(head.masks, levels, strict=True):

@@ -4,14 +4,12 @@ import torch
 from torch import Tensor
 
 from yolo_fast.heads import Head
-
-TERMS = ("box", "objectness", "class", "distance")
+from yolo_fast.transfers import to_device
 
 
 def name_terms(head: Head, terms: Tensor, dropped: Tensor) -> dict[str, Tensor]:
-    """What ``return_terms`` gives for ``terms [4]``, which are in the order of ``TERMS``."""
-    values = terms.detach().unbind()
-    return {name: values[TERMS.index(name)] for name in head.terms} | {"dropped": dropped}
+    """What ``return_terms`` gives for ``terms``, which are in the order of ``head.terms``."""
+    return dict(zip(head.terms, terms.detach().unbind(), strict=True)) | {"dropped": dropped}
 
 
 def is_mean(reduction: str) -> bool:
@@ -20,10 +18,15 @@ def is_mean(reduction: str) -> bool:
     return reduction == "mean"
 
 
-def read_seen(seen: int | Tensor | None, device: torch.device) -> int | Tensor | None:
-    """A tensor is copied, since its owner may count on before the backward pass."""
-    if isinstance(seen, Tensor) and seen.numel() == 1:
-        return seen.reshape(()).to(device, torch.int64, non_blocking=device.type != "cpu", copy=True)
-    if seen is None or isinstance(seen, int):
-        return seen
-    raise TypeError(f"seen must be None, an int or a tensor of one element, got {seen!r:.100}")
+def read_seen(seen: int | Tensor | None, head: Head, device: torch.device) -> Tensor | None:
+    """``seen`` as an int64 scalar, or None where it is known to be past the head's prior phase."""
+    if seen is None:
+        return None
+    if isinstance(seen, int):
+        return torch.zeros((), dtype=torch.int64, device=device) if max(seen, 0) < head.prior_phase else None
+    if not isinstance(seen, Tensor) or seen.numel() != 1:
+        raise TypeError(f"seen must be None, an int or a tensor of one element, got {seen!r:.100}")
+    if not head.prior_phase:
+        return None
+    # A copy, since its owner may count on before the backward pass.
+    return to_device("seen", seen.detach().reshape(()).to(torch.int64, copy=True), device)

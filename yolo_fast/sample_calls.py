@@ -66,6 +66,7 @@ OPS = {
     "encode_targets": Op(
         lambda x, k: ops.encode_targets(x.rows(), x.head, batch_size=_BATCH, image_size=_SIZE, **k), "some"
     ),
+    "assign": Op(lambda x, k: ops.assign(x.pred(), x.rows(), x.head, image_size=_SIZE, **k), "some"),
     "detect": Op(
         lambda x, k: ops.detect(
             x.pred(), x.head, image_size=_SIZE, score_threshold=0.05, max_detections=10, **k
@@ -86,7 +87,7 @@ KEYWORDS: dict[str, dict[str, Any]] = {"iou": {}}
 def jobs() -> Iterator[Job]:
     """Every op, with each built-in head and each set of options that it takes."""
     for name, op in OPS.items():
-        for head in [None] if op.heads == "none" else [kind() for kind in heads._HEADS.values()]:
+        for head in [None] if op.heads == "none" else [kind() for kind in heads.BUILT_IN.values()]:
             for options in op.options:
                 job = Job(name, head, options)
                 if op.heads != "some" or _is_accepted(job):
@@ -103,7 +104,7 @@ def _is_accepted(job: Job) -> bool:
 
 def run(job: Job, backend: str, device: torch.device) -> list[Tensor]:
     """The results, on the CPU. The head is a small one of the same kind as the job's."""
-    head: Head | None = job.head and type(job.head)(num_classes=_CLASSES)
+    head: Head | None = job.head and heads.BUILT_IN[job.head.kind](num_classes=_CLASSES)
     keywords = {name: value for option in job.options for name, value in KEYWORDS[option].items()}
     results = OPS[job.op].call(Inputs(head, device), {"backend": backend, **keywords})
     return [tensor.cpu() for tensor in ([results] if isinstance(results, Tensor) else results)]

@@ -1,49 +1,101 @@
-"""The checks of target rows ``[T, 6]``: ``(image, class, cx, cy, w, h)``, normalised."""
+"""The checks of target rows: ``(image, class, cx, cy, w, h)``, normalised, and a head's own columns."""
 
 import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from yolo_fast.heads import Head
+
 PADDING = -1  # in the image column
 LEAST, GREATEST = -1, 2  # a coordinate outside these is taken to be in pixels
+MAX_ROWS = 2**28  # the kernels number up to five entries per row in 32 bits
 
-_COLUMNS = ("image", "class", "cx", "cy", "w", "h")
+
+def as_targets(targets: Any, head: Head) -> list[Tensor]:
+    """``targets`` as a list: the rows alone, or the tensors of an encoding."""
+    if isinstance(targets, Tensor):
+        return [targets]
+    if not isinstance(targets, list | tuple) or not targets:
+        raise _not_rows(targets, head)
+    for item in targets:
+        if not isinstance(item, Tensor):
+            raise _not_rows(targets, head)
+    if targets[0].dim() < 2 or (len(targets) > 1 and targets[0].dim() == 2):
+        raise _not_rows(targets, head)
+    return list(targets)
 
 
-def check_layout(targets: Tensor) -> None:
+def check_layout(rows: Tensor, head: Head) -> None:
     """Check the shape and type of rows, without reading them."""
-    if not isinstance(targets, Tensor):
-        raise TypeError(f"targets must be a tensor of rows [T, 6], got {type(targets).__name__}")
-    if targets.dim() != 2 or targets.shape[1] != 6:
-        raise ValueError(f"targets must be rows [T, 6] of ({', '.join(_COLUMNS)}), got {list(targets.shape)}")
-    if targets.dtype not in (torch.float32, torch.float64):
-        raise TypeError(f"target rows must be torch.float32 or torch.float64, got {targets.dtype}")
+    if not isinstance(rows, Tensor):
+        raise _not_rows(rows, head)
+    if rows.dim() != 2 or rows.shape[1] != len(head.columns):
+        raise ValueError(f"targets must be {head.row_layout}, got {list(rows.shape)}")
+    if rows.dtype not in (torch.float32, torch.float64):
+        raise TypeError(f"target rows must be torch.float32 or torch.float64, got {rows.dtype}")
+    if rows.shape[0] > MAX_ROWS:
+        raise ValueError(f"targets may have {MAX_ROWS} rows, got {rows.shape[0]}")
 
 
-def faults(targets: Tensor, batch: int, num_classes: int) -> Tensor:
-    """``[T, 6]``: which values are bad. Padding rows have none. Like the kernels, this sees float32."""
-    targets = targets.float()
-    ids, box = targets[:, :2], targets[:, 2:]
-    in_range = torch.stack([ids[:, 0] < batch, ids[:, 1] < num_classes], 1) & (ids >= 0)
-    good = torch.cat([in_range & (ids == ids.floor()), (box >= LEAST) & (box <= GREATEST)], 1)
-    return ~good & (targets[:, :1] != PADDING)
+def check_devices(targets: Sequence[Tensor], device: torch.device) -> None:
+    for tensor in targets:
+        if tensor.device != device and not tensor.is_cpu:
+            raise ValueError(f"targets must be on {device}, like pred, or on the CPU, got {tensor.device}")
 
 
-def check_rows(targets: Tensor, batch: int, num_classes: int) -> None:
+def _not_rows(targets: Any, head: Head) -> Exception:
+    """Say what the targets are, and how to make rows of them."""
+    first = targets[0] if isinstance(targets, list | tuple) and targets else None
+    pack = "ops.pack_targets(boxes, labels, image_size)"
+    if isinstance(first, Mapping):
+        given = "a list of dicts"
+        cure = 'ops.pack_targets([t["boxes"] for t in targets], [t["labels"] for t in targets], image_size)'
+    elif isinstance(first, Tensor) and first.dim() == 1:
+        given, cure = "a list of rows", "torch.stack(targets)"
+    elif isinstance(first, Tensor):
+        given, cure = "a list of tensors", f"torch.cat(targets) if each is such rows, or else {pack}"
+    elif isinstance(targets, Mapping):
+        given = "a dict"
+        cure = (
+            'torch.column_stack([t["batch_idx"], t["cls"], t["bboxes"]])' if "batch_idx" in targets else pack
+        )
+    elif isinstance(targets, list | tuple) and not targets:
+        given, cure = "an empty list", f"torch.zeros(0, {len(head.columns)}) for a batch without objects"
+    elif isinstance(targets, list | tuple) or hasattr(targets, "__array__"):
+        given = type(targets).__name__ if first is None else f"a list of {type(first).__name__}"
+        cure = "torch.tensor(targets, dtype=torch.float32)"
+    else:
+        given, cure = type(targets).__name__, pack
+    error = ValueError if isinstance(first, Tensor) else TypeError
+    return error(f"targets must be one tensor of {head.row_layout}, got {given}: use {cure}")
+
+
+def faults(rows: Tensor, batch: int, head: Head) -> Tensor:
+    """Which of the rows' values are bad. Padding rows have none. Like the kernels, this sees float32."""
+    rows = rows.float()
+    ids, box, own = rows[:, :2], rows[:, 2:6], rows[:, 6:]
+    in_range = torch.stack([ids[:, 0] < batch, ids[:, 1] < head.num_classes], 1) & (ids >= 0)
+    good = [in_range & (ids == ids.floor()), (box >= LEAST) & (box <= GREATEST), own.isfinite()]
+    return ~torch.cat(good, 1) & (rows[:, :1] != PADDING)
+
+
+def check_rows(rows: Tensor, batch: int, head: Head) -> None:
     """Raise a ``ValueError`` that names the first bad row, if there is one."""
-    found = faults(targets, batch, num_classes).nonzero()
+    found = faults(rows, batch, head).nonzero()
     if not len(found):
         return
     row, column = found[0].tolist()
-    values = targets[row].tolist()
+    values, num_classes = rows[row].tolist(), head.num_classes
     if column == 0:
         expected = f"a whole number below the batch size, {batch}, or {PADDING} for padding"
     elif column == 1:
         expected = f"a whole number from 0 to {num_classes - 1}, as the head has {num_classes} classes"
-    elif math.isfinite(values[column]):
+    elif column < 6 and math.isfinite(values[column]):
         expected = "in units of the image's size, from 0 to 1, not in pixels (ops.pack_targets converts them)"
     else:
         expected = "finite"
-    shown = ", ".join(f"{name}={value:.7g}" for name, value in zip(_COLUMNS, values, strict=True))
-    raise ValueError(f"targets row {row} ({shown}): {_COLUMNS[column]} must be {expected}")
+    shown = ", ".join(f"{name}={value:.7g}" for name, value in zip(head.columns, values, strict=True))
+    raise ValueError(f"targets row {row} ({shown}): {head.columns[column]} must be {expected}")

@@ -13,7 +13,7 @@ import emulation
 import pytest
 import torch
 
-from yolo_fast import YOLOv1, backends, geometry
+from yolo_fast import YOLOv1, backends
 from yolo_fast.backends import native
 from yolo_fast.ops.plan import Plan
 
@@ -49,7 +49,7 @@ def fuzz(device, seed, rounds):
     print(SURVIVED, flush=True)
 
     head = YOLOv1(1, 1, 1)
-    plan, too_short = Plan(head, geometry.of_image(head, 1, None), cpu), torch.zeros(1, 5)
+    plan, too_short = Plan(head, head.geometry(1, None), cpu), torch.zeros(1, 5)
     kernels.run("encode", plan, torch.tensor([[0, 0, 0.5, 0.5, 0.5, 0.5]]), [too_short])
 
 

@@ -125,7 +125,7 @@ def test_a_loaded_model_is_rebuilt_and_fine_tuned(load, text):
     rebuilt.load_state_dict(model.state_dict())
     torch.testing.assert_close(rebuilt(images), model(images), rtol=0, atol=0)
     tuned = model.with_head(num_classes=6)
-    geometry.of_prediction(tuned.head, [p.shape for p in geometry.as_tensors(tuned(images))], (8, 8))
+    tuned.head.geometry_of([p.shape for p in geometry.as_tensors(tuned(images))], (8, 8))
     torch.testing.assert_close(tuned.blocks[0].state_dict(), model.blocks[0].state_dict())
 
 

@@ -78,7 +78,7 @@ def test_the_papers_networks(name, convolutions, linears, batch_norm):
 def test_networks_from_v2_on_take_other_sizes(name):
     model = outline(models.build, name, 3)
     pred = geometry.as_tensors(model(torch.empty(2, 3, 64, 96, device="meta")))
-    expected = geometry.predicted_shapes(model.head, geometry.of_image(model.head, 2, (64, 96)))
+    expected = model.head.shapes(model.head.geometry(2, (64, 96)))
     assert [tuple(p.shape) for p in pred] == list(map(tuple, expected))
     with pytest.raises(ValueError, match="multiples of 32"):
         model(torch.empty(2, 3, 64, 80, device="meta"))
@@ -105,7 +105,7 @@ def test_a_classifiers_backbone_goes_to_its_detector():
 def test_a_network_ends_in_any_head(name):
     model = Network(*SMALL[name], (32, 48))
     pred = run(model)
-    assert geometry.of_prediction(model.head, [p.shape for p in pred], (32, 48)).batch == 2
+    assert model.head.geometry_of([p.shape for p in pred], (32, 48)).batch == 2
     sum(p.square().sum() for p in pred).backward()
     assert all(parameter.grad.abs().sum() > 0 for parameter in model.parameters())
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from loss_cases import HEADS, MAIN, SIZE, TREE, over_heads, random_pred, shapes
 
-from yolo_fast import YOLOX, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, geometry, ops
+from yolo_fast import YOLOX, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, ops
 
 LN2, LN3 = math.log(2), math.log(3)  # a logit of ln 3 is a probability of 3/4
 
@@ -54,7 +54,7 @@ def test_boxes_are_listed_by_level_anchor_row_and_column(name):
     within = 0 if head.kind in ("YOLOv1", "YOLOX") else 0.5
     expected = [
         [(column + within) * SIZE[1] / columns, (row + within) * SIZE[0] / rows]
-        for anchors, rows, columns in geometry.of_image(head, 1, SIZE).levels
+        for anchors, rows, columns in head.geometry(1, SIZE).levels
         for _, row, column in np.ndindex(anchors, rows, columns)
     ]
     torch.testing.assert_close((boxes[0, :, :2] + boxes[0, :, 2:]) / 2, torch.tensor(expected))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from loss_cases import quiet_interpreter
 
-from yolo_fast import YOLOX, Detections, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, geometry, ops, reference
+from yolo_fast import YOLOX, Detections, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, ops, reference
 
 pytestmark = quiet_interpreter
 KERNELS = pytest.mark.backends("cpu", "cuda", "triton")
@@ -31,13 +31,13 @@ HEADS = {
 def prediction(head, images, image_size, seed=0):
     """Random outputs, of which a fair share passes a threshold of 0.25."""
     generator = torch.Generator().manual_seed(seed)
-    layout, channels = geometry.of_image(head, images, image_size), 5 + head.num_classes
+    layout, channels = head.geometry(images, image_size), 5 + head.num_classes
 
     def logits(*shape):
         return torch.randn(images, *shape, generator=generator) * 1.5 - 1
 
     if isinstance(head, YOLOv1):
-        return [logits(*geometry.encoded_shapes(head, layout)[0][1:]) / 3 + 0.7]
+        return [logits(*head.encoded_shapes(layout)[0][1:]) / 3 + 0.7]
     if isinstance(head, YOLOv8):
         return [logits(4 * head.reg_max, layout.boxes) + 2, logits(head.num_classes, layout.boxes) - 2]
     if isinstance(head, YOLOv5):

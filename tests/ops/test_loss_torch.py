@@ -46,7 +46,8 @@ def op_arguments(head, backend, device, targets=None):
 
 def backward_arguments(forward):
     upstream = torch.ones((), device=forward["seen"].device)
-    given = {"grad_loss": upstream, "grad_terms": upstream.expand(4), "saved": OPS.yolo_loss(**forward)[3]}
+    _, terms, _, saved = OPS.yolo_loss(**forward)
+    given = {"grad_loss": upstream, "grad_terms": upstream.expand(len(terms)), "saved": saved}
     given |= forward
     return {
         argument.name: given[argument.name] for argument in OPS.yolo_loss_backward.default._schema.arguments
@@ -163,7 +164,9 @@ def test_each_term_has_its_own_gradient(head, backend, device):
     for name, dtype in [(backend, torch.float32), ("reference", torch.float64)]:
         pred = [tensor.to(device, dtype).requires_grad_() for tensor in random_pred(head, 1)]
         terms, _ = loss_terms(pred, rows, head, image_size=SIZE, seen=0, backend=name)
-        grads.append(torch.autograd.grad(terms, pred, terms.new_tensor([2, 0, -3, 0, 0.5, 0, 7, 0])[::2]))
+        grads.append(
+            torch.autograd.grad(terms, pred, terms.new_tensor([2, 0, -3, 0, 0.5, 0, 7, 0])[::2][: len(terms)])
+        )
     torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-5, check_dtype=False)
 
 

@@ -80,7 +80,7 @@ def try_one(folder, rng):
     if max(floats, *windows, *(math.prod(s.input) + math.prod(s.output) for s in model.steps)) > 10**5:
         return False, False  # to run it is a large job
     pred = geometry.as_tensors(model(torch.rand(1, model.channels, *model.image_size)))
-    geometry.of_prediction(model.head, [p.shape for p in pred], model.image_size)
+    model.head.geometry_of([p.shape for p in pred], model.image_size)
     weights.write_bytes(mutate_bytes(HEADER + struct.pack("<f", 0.5) * floats, rng))
     with contextlib.suppress(ValueError):
         load_darknet_weights(model, weights, backbone_only=rng.random() < 0.5)

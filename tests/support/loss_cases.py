@@ -92,7 +92,7 @@ def over_heads(*names):
 
 
 def shapes(head, batch, size=SIZE):
-    return geometry.predicted_shapes(head, geometry.of_image(head, batch, size))
+    return head.shapes(head.geometry(batch, size))
 
 
 def random_pred(head, batch=2, size=SIZE, seed=0):

@@ -14,7 +14,7 @@ import torch
 from label_files import put_image, scenes, write
 from runs import HEADS, fail_at, figures, same_weights, tiny, train, trainer
 
-from yolo_fast import models, training
+from yolo_fast import YOLOX, YOLOv1, YOLOv2, models, training
 from yolo_fast.data import write_shapes
 from yolo_fast.evaluation import distributed
 from yolo_fast.models import checkpoint
@@ -239,13 +239,13 @@ def test_multi_scale_sizes_follow_the_paper(shapes):
 
 
 def test_the_papers_schedules():
-    def rates(kind, *shares):
-        return [optimiser.learning_rate(Options(schedule="paper"), kind, share) for share in shares]
+    def rates(head, *shares):
+        return [optimiser.learning_rate(Options(schedule="paper"), head, share) for share in shares]
 
-    assert rates("YOLOv1", 0, 74 / 135, 76 / 135, 106 / 135) == pytest.approx([1e-3, 1e-2, 1e-3, 1e-4])
-    assert rates("YOLOv2", 59 / 160, 61 / 160, 91 / 160) == pytest.approx([1e-3, 1e-4, 1e-5])
+    assert rates(YOLOv1(), 0, 74 / 135, 76 / 135, 106 / 135) == pytest.approx([1e-3, 1e-2, 1e-3, 1e-4])
+    assert rates(YOLOv2(), 59 / 160, 61 / 160, 91 / 160) == pytest.approx([1e-3, 1e-4, 1e-5])
     with pytest.raises(ValueError, match="not for YOLOX"):
-        rates("YOLOX", 0)
+        rates(YOLOX(), 0)
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ class ComputeLoss:
         else:
             head = self._head(0, len(self._strides), tuple(self.balance), self.hyp["obj"])
             terms, _ = loss_terms(p, targets, head)
-        return terms.sum(0, keepdim=True) * len(p[0]), terms.detach()[:3]
+        return terms.sum(0, keepdim=True) * len(p[0]), terms.detach()
 
     def _rebalanced(self, p: Sequence[Tensor], targets: Tensor) -> Tensor:
         heads = [self._head(level, level + 1, (1.0,), 1.0) for level in range(len(self._strides))]

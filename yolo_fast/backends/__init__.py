@@ -100,14 +100,11 @@ def load(name: str, device: torch.device) -> Kernels:
 
 
 def _job(op: str, spec: str | None, options: tuple[str, ...]) -> Job | None:
-    """None for a head from outside the package, which only the reference can run."""
+    """None for a head with rules from outside the package, which only the reference can run."""
     if spec is None:
         return Job(op, None, options)
-    try:
-        head = heads.from_spec(spec)
-    except ValueError:
-        return None
-    return Job(op, head, options) if type(head).__module__.startswith(heads.__name__) else None
+    head = heads.from_spec(spec)
+    return Job(op, head, options) if head.kind in heads.BUILT_IN else None
 
 
 def _choose(

@@ -28,8 +28,8 @@ class Kernels(ABC):
 
     @staticmethod
     def supports(job: Job) -> bool:
-        """Whether it has a kernel for ``job``. The native modules have every op of every built-in head."""
-        return True
+        """Whether it has a kernel for ``job``. This answers for the native modules."""
+        return job.op != "assign"
 
     @abstractmethod
     def run(self, kernel: str, *arguments: Any) -> Any:

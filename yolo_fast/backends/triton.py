@@ -50,8 +50,10 @@ class TritonKernels(Kernels):
     def supports(job: Job) -> bool:
         if job.op not in _HEADS_OF_OP or not _OPTIONS.issuperset(job.options):
             return False
-        needs_tree = job.op != "detect" and getattr(job.head, "tree", None) is not None
-        return job.head is None or (job.head.kind in _HEADS_OF_OP[job.op] and not needs_tree)
+        if job.head is None:
+            return True
+        needs_table = job.op != "detect" and job.head.kernel_table() is not None  # YOLO9000's tree
+        return job.head.kind in _HEADS_OF_OP[job.op] and not needs_table
 
     def run(self, kernel: str, *arguments: Any) -> Any:
         if self.index < 0 or current_device() == self.index:

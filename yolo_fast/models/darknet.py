@@ -142,7 +142,7 @@ def _layer(section: Section) -> Layer:
 
 def _sized_by_head(layer: Layer, section: Section, step: Step, head: Head) -> Layer:
     """Check what a detection layer is given, and let the layer before it follow a change of the head."""
-    given, dense = step.output, isinstance(head, YOLOv1)
+    given, dense = step.output, head.fixed_grid is not None
     count = given.channels * given.rows * given.columns if dense else given.channels
     needed = outputs.filters(head, step.level, "all", dense)
     if count != needed:

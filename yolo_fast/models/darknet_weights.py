@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from yolo_fast.models.layers import BatchNorm, Linear
-from yolo_fast.models.network import Network, change_head
+from yolo_fast.models.network import Network
 
 _VERSION = struct.Struct("<3i")
 
@@ -52,7 +52,7 @@ def stored_classes(network: Network, weights: str | os.PathLike[str]) -> int | N
     count = network.head.num_classes
     try:
         with torch.device("meta"):
-            head = change_head(network.head, num_classes=count + 1)
+            head = network.head.with_fields(num_classes=count + 1)
             larger = Network(network.layers, head, network.image_size, network.channels)
     except ValueError:  # its output layers do not follow the head
         return None

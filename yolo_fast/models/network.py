@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from yolo_fast import geometry
-from yolo_fast.heads import YOLOX, Head, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, from_spec
+from yolo_fast.heads import Head, from_spec
 from yolo_fast.models import outputs
 from yolo_fast.models.layers import KINDS, Layer, Linear, Mark, Output, Shape, Upsample, Weighted
 
@@ -93,9 +93,11 @@ class Network(nn.Module):
     @property
     def size_multiple(self) -> int | None:
         """What the sides of an input must be multiples of; None if only ``image_size`` will do."""
-        if isinstance(self.head, YOLOv2 | YOLOv3 | YOLOv5 | YOLOv8 | YOLOX):
-            return math.lcm(*self.head.strides, self._merged_stride)
-        return 1 if self.head is None else None
+        if self.head is None:
+            return 1
+        if self.head.fixed_grid:
+            return None
+        return math.lcm(*(stride for _, stride in self.head.grids), self._merged_stride)
 
     def forward(self, images: Tensor) -> geometry.Prediction:
         self._check_images(images)
@@ -109,7 +111,7 @@ class Network(nn.Module):
                 kept[position] = x
         if self.head is None:
             return x.flatten(1)
-        return outputs.as_prediction(self.head, [kept[position] for position in self._levels])
+        return self.head.as_prediction([kept[position] for position in self._levels])
 
     def describe(self) -> dict[str, Any]:
         """Everything but the weights, as data that ``torch.load(weights_only=True)`` and JSON can carry."""
@@ -139,7 +141,7 @@ class Network(nn.Module):
             raise ValueError("a classifier has no head: build a detector and call its copy_weights")
         copy = Network(
             self.layers,
-            change_head(self.head, **fields),
+            self.head.with_fields(**fields),
             self.image_size,
             self.channels,
             self.epsilon,
@@ -178,8 +180,8 @@ class Network(nn.Module):
     ) -> list[tuple[Tensor, Tensor]]:
         assert self.head is not None
         assert source.head is not None
-        count, box = outputs.slots(self.head, level)
-        if self.head.kind != source.head.kind or (count, box) != outputs.slots(source.head, level):
+        count, box = self.head.channels(level)
+        if self.head.kind != source.head.kind or (count, box) != source.head.channels(level):
             return []
         if self.head.num_classes == source.head.num_classes:
             return tensors
@@ -207,20 +209,6 @@ class Network(nn.Module):
             raise ValueError(f"images must be [N, {self.channels}, H, W] with {sides}, got {list(shape)}")
 
 
-def change_head(head: Head, **fields: Any) -> Head:
-    """``head`` with other fields. Anchors that no level would use are an error."""
-    if isinstance(head, YOLOv2) and fields.get("num_classes", head.num_classes) != head.num_classes:
-        fields = {"tree": None} | fields
-    unknown = fields.keys() - set(head.__match_args__)
-    if unknown:
-        raise ValueError(f"{head.kind} has no {', '.join(sorted(unknown))}")
-    if isinstance(head, YOLOv3 | YOLOv5) and "masks" not in fields:
-        given = len(fields.get("anchors", head.anchors))
-        if given != len(head.anchors):
-            raise ValueError(f"this network takes {len(head.anchors)} anchors, got {given}: give masks too")
-    return replace(head, **fields)
-
-
 def _position(source: int | str, position: int, marks: dict[str, int]) -> int:
     found = marks.get(source) if isinstance(source, str) else source + position * (source < 0)
     if found is None or not (0 <= found < position or source == -1):
@@ -245,19 +233,19 @@ def _layer(kind: str, **fields: Any) -> Layer:
 
 def _check_levels(head: Head, shapes: Sequence[Shape], image_size: tuple[int, int]) -> None:
     """Check that the network's outputs are the head's grids."""
-    grids = geometry.of_image(head, 1, image_size).levels
+    grids = head.geometry(1, image_size).levels
     expected = [
         Shape(outputs.filters(head, level, "all", False), grid.rows, grid.columns)
         for level, grid in enumerate(grids)
     ]
-    if isinstance(head, YOLOv1):
+    if head.fixed_grid:
         flat = Shape(math.prod(expected[0]), 1, 1)
-        if list(shapes) == [flat] or (head.layout == "darknet" and [*map(math.prod, shapes)] == [flat[0]]):
+        if list(shapes) == [flat] or (head.is_flat and [*map(math.prod, shapes)] == [flat[0]]):
             return
     else:
-        assert isinstance(head, YOLOv2 | YOLOv3 | YOLOv5 | YOLOv8 | YOLOX)
-        if any(side % stride for side in image_size for stride in head.strides):
-            raise ValueError(f"image_size must be multiples of {math.lcm(*head.strides)}, got {image_size}")
+        multiple = math.lcm(*(stride for _, stride in head.grids))
+        if any(side % multiple for side in image_size):
+            raise ValueError(f"image_size must be multiples of {multiple}, got {image_size}")
     if list(shapes) != expected:
         raise ValueError(
             f"this {head.kind} needs outputs of {', '.join(map(str, expected))}, "

@@ -22,7 +22,7 @@ from yolo_fast.models.layers import (
     Shortcut,
     Upsample,
 )
-from yolo_fast.models.network import Network, change_head, trace
+from yolo_fast.models.network import Network, trace
 
 BACKBONE = Mark("backbone")
 POOL = MaxPool()
@@ -163,10 +163,10 @@ def build(
     size = usual_size if image_size is None else check_image_size(image_size)
     if num_classes is not None:
         head_fields["num_classes"] = num_classes
-    if isinstance(head, YOLOv1) and not any(isinstance(layer, Linear) for layer in layers):
+    if head.fixed_grid and not any(isinstance(layer, Linear) for layer in layers):
         *_, last = trace(layers, head, Shape(3, *size))
         head_fields.setdefault("grid_size", last.output[1:])
-    return Network(layers, change_head(head, **head_fields), size)
+    return Network(layers, head.with_fields(**head_fields), size)
 
 
 def build_classifier(

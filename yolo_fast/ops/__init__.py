@@ -1,13 +1,16 @@
 """The verbs that work on every head. Importing this registers ``torch.ops.yolo_fast``."""
 
+from yolo_fast.ops.assign import assign
+from yolo_fast.ops.decode import decode
 from yolo_fast.ops.detect import detect
 from yolo_fast.ops.encode import encode_targets
 from yolo_fast.ops.loss import yolo_loss
 from yolo_fast.ops.multiclass_nms import multiclass_nms
 from yolo_fast.ops.nms import batched_nms, nms
-from yolo_fast.reference import decode, pack_targets
+from yolo_fast.ops.pack import pack_targets
 
 __all__ = [
+    "assign",
     "batched_nms",
     "decode",
     "detect",

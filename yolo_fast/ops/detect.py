@@ -9,8 +9,8 @@ from torch import Tensor
 
 from yolo_fast import backends, reference
 from yolo_fast.detections import Detections, Options, as_classes
-from yolo_fast.geometry import Prediction, Shape, as_tensors, check_head, check_image_size, of_prediction
-from yolo_fast.heads import Head, YOLOv1
+from yolo_fast.geometry import Prediction, Shape, as_tensors, check_image_size
+from yolo_fast.heads import Head, YOLOv1, check_head
 from yolo_fast.ops.library import check_tensors, define_without_gradient, profiled
 from yolo_fast.ops.multiclass_nms import OPTIONS_AND_RESULT, allocate, settings, suppress
 from yolo_fast.ops.plan import Plan, head_of
@@ -54,7 +54,7 @@ def detect(
 @functools.lru_cache(maxsize=256)
 def _plan(spec: str, shapes: tuple[Shape, ...], image_size: Shape | None, device: torch.device) -> Plan:
     head = head_of(spec)
-    return Plan(head, of_prediction(head, shapes, image_size), device)
+    return Plan(head, head.geometry_of(shapes, image_size), device)
 
 
 def _detect(pred: Sequence[Tensor], spec: str, image_size: Shape | None, *arguments: Any) -> Detections:
@@ -69,6 +69,8 @@ def _detect(pred: Sequence[Tensor], spec: str, image_size: Shape | None, *argume
     if kernels.name == "triton":
         return suppress(*candidates(pred, plan.head, image_size, options.multi_label), options, "triton")
     found = allocate(plan.geometry.batch, options.max_detections, device)
+    if plan.pinned:
+        plan.pinned.hold()
     kernels.run("detect", plan, pred, settings(options, plan.head.num_classes, device), found)
     return found
 

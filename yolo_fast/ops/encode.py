@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from yolo_fast import backends, reference
-from yolo_fast.geometry import Shape, check_image_size, encoded_shapes, of_encoding
-from yolo_fast.heads import Head, YOLOv1
+from yolo_fast.geometry import Shape, check_image_size
+from yolo_fast.heads import Head, YOLOv1, check_head
 from yolo_fast.ops.library import define, profiled
 from yolo_fast.ops.plan import Plan, head_of
-from yolo_fast.ops.rows import check_row_layout
-from yolo_fast.targets import check_rows
+from yolo_fast.targets import check_layout, check_rows
 from yolo_fast.torch_internals import is_plain
 
 
@@ -26,12 +25,13 @@ def encode_targets(
     """Dense float32 targets for rows ``[T, 6]``, on their device. ``yolo_loss`` takes them in place of rows.
 
     For YOLOv1 this is the perfect prediction, with each object in box 0 of its cell. For YOLOv2 and v3 it is
-    a list with one ``[N, H, W, A(5 + C)]`` a level, of ``(x*, y*, w*, h*, objectness, classes)``, and needs
+    a list with one ``[N, H, W, A(5 + C)]`` per level, of ``(x*, y*, w*, h*, objectness, classes)``, and needs
     ``image_size = (height, width)``. The other heads have no encoding.
     """
     if not (isinstance(targets, Tensor) and isinstance(head, Head) and type(batch_size) is int):
-        of_encoding(head, batch_size, image_size)
-        check_row_layout(targets)
+        check_head(head)
+        head.encoding_geometry(batch_size, image_size)
+        check_layout(targets, head)
     if backends.runs_reference(backend, targets.device, False, "encode_targets", head.spec):
         with profiled("encode_targets"):
             return reference.encode_targets(targets, head, batch_size=batch_size, image_size=image_size)
@@ -40,14 +40,14 @@ def encode_targets(
         encoded = _encode(targets, head.spec, batch_size, size, backend)
     else:
         encoded = _op(targets.detach(), head.spec, batch_size, size, backend)
-    return encoded[0] if isinstance(head, YOLOv1) else encoded
+    return head.as_encoding(encoded)
 
 
 @functools.lru_cache(maxsize=256)
 def _plan(spec: str, batch: int, image_size: Shape | None, device: torch.device) -> tuple[Plan, list[Shape]]:
     head = head_of(spec)
-    geometry = of_encoding(head, batch, image_size)
-    return Plan(head, geometry, device), list(encoded_shapes(head, geometry))
+    geometry = head.encoding_geometry(batch, image_size)
+    return Plan(head, geometry, device), list(head.encoded_shapes(geometry))
 
 
 def _encode(
@@ -55,18 +55,20 @@ def _encode(
 ) -> list[Tensor]:
     device = rows.device
     plan, shapes = _plan(spec, batch, None if image_size is None else tuple(image_size), device)
-    check_row_layout(rows)
+    check_layout(rows, plan.head)
     kernels = backends.kernels(backend, device, "encode_targets", spec)
     encoded = [rows.new_empty(shape, dtype=torch.float32) for shape in shapes]
+    if plan.pinned:
+        plan.pinned.hold()
     if kernels.run("encode", plan, rows, encoded) or (kernels.name != "cpu" and rows.is_cpu):
-        check_rows(rows, batch, plan.head.num_classes)
+        check_rows(rows, batch, plan.head)
     return encoded
 
 
 def _fake(rows: Tensor, spec: str, batch: int, image_size: Shape | None, backend: str | None) -> list[Tensor]:
     head = head_of(spec)
-    shapes = encoded_shapes(head, of_encoding(head, batch, image_size))
-    check_row_layout(rows)
+    shapes = head.encoded_shapes(head.encoding_geometry(batch, image_size))
+    check_layout(rows, head)
     return [rows.new_empty(shape, dtype=torch.float32) for shape in shapes]
 
 

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from yolo_fast import backends
-from yolo_fast.geometry import Prediction, Shape, as_tensors, check_head, check_image_size
-from yolo_fast.heads import Head, YOLOv1, YOLOv2
+from yolo_fast.geometry import Prediction, Shape, as_tensors, check_image_size
+from yolo_fast.heads import Head, YOLOv1, check_head
 from yolo_fast.loss_options import is_mean, name_terms, read_seen
 from yolo_fast.ops import loss_passes
 from yolo_fast.ops.library import LIBRARY, define, profiled
 from yolo_fast.reference import loss as reference
+from yolo_fast.targets import as_targets
 from yolo_fast.torch_internals import is_plain, plain_apply
 
 
@@ -75,7 +76,7 @@ def loss_terms(
     seen: int | Tensor | None = None,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """As ``yolo_loss``, as a differentiable ``[box, objectness, class, distance]``, and ``dropped``."""
+    """As ``yolo_loss``, as a differentiable vector in the order of ``head.terms``, and ``dropped``."""
     _, terms, dropped = _run(pred, targets, head, image_size, reduction, seen, backend, True)
     return terms, dropped
 
@@ -92,7 +93,7 @@ def _run(
 ) -> Sequence[Tensor]:
     """The loss and, at least if asked for, the terms and ``dropped``."""
     check_head(head)
-    pred, targets = as_tensors(pred), as_tensors(targets, "targets")
+    pred = as_tensors(pred)
     device, double = pred[0].device, False
     for tensor in pred:
         double |= tensor.dtype == torch.float64
@@ -103,12 +104,9 @@ def _run(
             )
         return terms.sum(), terms, dropped
 
+    targets = as_targets(targets, head)
     if seen is not None:
-        seen = read_seen(seen, device)
-        if not isinstance(head, YOLOv2):
-            seen = None
-        elif isinstance(seen, int):
-            seen = torch.zeros((), dtype=torch.int64, device=device) if seen < head.prior_images else None
+        seen = read_seen(seen, head, device)
     options = (
         head.spec,
         None if image_size is None else check_image_size(image_size),

@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from yolo_fast import backends
-from yolo_fast.geometry import Geometry, Shape, is_encoded, of_prediction
-from yolo_fast.heads import YOLOX, Head, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8
-from yolo_fast.loss_options import TERMS
+from yolo_fast.geometry import Geometry, Shape
+from yolo_fast.heads import Head
 from yolo_fast.ops.library import KERNEL_TYPES, check_tensors
 from yolo_fast.ops.plan import Plan, head_of
-from yolo_fast.ops.rows import check_row_layout, to_device
-from yolo_fast.targets import check_rows
+from yolo_fast.targets import check_devices, check_layout, check_rows
+from yolo_fast.transfers import to_device
 
 Tensors = Sequence[Tensor]
 
+_KERNEL_TERMS = ("box", "objectness", "class", "distance")  # as the kernels write them
+
 _MAX_CHECKED = 1024
-_checked: dict[tuple[Any, ...], Plan] = {}  # by everything that _check looks at
+_checked: dict[tuple[Any, ...], Plan] = {}  # by everything that check_arguments looks at
 
 
 def forward(
@@ -32,18 +33,18 @@ def forward(
     backend: str | None,
     complete: bool = True,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """Loss, terms, ``dropped`` and what backward needs. Unless ``complete``, those that can be are None."""
-    plan, first = _plan_for(pred, targets, seen, spec, image_size, mean), pred[0]
+    """Loss, terms, dropped and saved. With ``complete=False``, terms and dropped are not allocated."""
+    plan, first = checked_plan(pred, targets, seen, spec, image_size, mean), pred[0]
     device, rows = first.device, targets[0]
     kernels = backends.kernels(backend, device, "yolo_loss", spec)
     if kernels.name != "cpu":
-        if rows.is_cpu and not plan.encoded:
-            check_rows(rows, plan.geometry.batch, plan.head.num_classes)
-        targets = [to_device(tensor, device) for tensor in targets]
-    results = _results(first, plan.saved, complete)
-    if kernels.run("loss_forward", plan, pred, targets, seen, *results):
-        check_rows(rows, plan.geometry.batch, plan.head.num_classes)
-    return results
+        targets = stage(targets, plan, device, check=True)
+    loss, terms, dropped, saved = _results(first, len(_KERNEL_TERMS), plan.saved, complete)
+    if kernels.run("loss_forward", plan, pred, targets, seen, loss, terms, dropped, saved):
+        check_rows(rows, plan.geometry.batch, plan.head)
+    if terms is not None:
+        terms = torch.stack([terms[_KERNEL_TERMS.index(name)] for name in plan.head.terms])
+    return loss, terms, dropped, saved
 
 
 def backward(
@@ -58,19 +59,21 @@ def backward(
     mean: bool,
     backend: str | None,
 ) -> list[Tensor]:
-    plan = _plan_for(pred, targets, seen, spec, image_size, mean)
+    plan = checked_plan(pred, targets, seen, spec, image_size, mean)
     device = pred[0].device
     if grad_loss is not None:
         _check_small("grad_loss", grad_loss, (), torch.float32, device)
     if grad_terms is not None:
-        _check_small("grad_terms", grad_terms, (len(TERMS),), torch.float32, device)
+        _check_small("grad_terms", grad_terms, (plan.terms,), torch.float32, device)
+        named = dict(zip(plan.head.terms, grad_terms, strict=True))
+        grad_terms = torch.stack([named.get(name, grad_terms.new_zeros(())) for name in _KERNEL_TERMS])
     if plan.saved:
         if saved is None or not saved.is_contiguous():
             raise ValueError("saved must be the last result of yolo_loss")
         _check_small("saved", saved, (plan.saved,), torch.int32, device)
     kernels = backends.kernels(backend, device, "yolo_loss", spec)
     if kernels.name != "cpu":
-        targets = [to_device(tensor, device) for tensor in targets]
+        targets = stage(targets, plan, device, check=False)
     grads = [torch.empty_like(tensor) for tensor in pred]
     kernels.run(
         "loss_backward",
@@ -90,8 +93,8 @@ def fake_forward(
     pred: Tensors, targets: Tensors, seen: Tensor | None, spec: str, image_size: Shape | None, *_: Any
 ) -> Any:
     head = head_of(spec)
-    geometry, _encoded = _check(pred, targets, head, image_size)
-    return _results(pred[0], _saved_size(head, geometry), True)
+    geometry, _encoded = check_arguments(pred, targets, head, image_size)
+    return _results(pred[0], len(head.terms), head.saved_size(geometry), True)
 
 
 def fake_backward(
@@ -101,26 +104,26 @@ def fake_backward(
 
 
 def _results(
-    like: Tensor, saved: int, complete: bool
+    like: Tensor, terms: int, saved: int, complete: bool
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     return (
         like.new_empty((), dtype=torch.float32),
-        like.new_empty(len(TERMS), dtype=torch.float32) if complete else None,
+        like.new_empty(terms, dtype=torch.float32) if complete else None,
         like.new_empty((), dtype=torch.int64) if complete else None,
         like.new_empty(saved, dtype=torch.int32) if complete or saved else None,
     )
 
 
-def _saved_size(head: Head, geometry: Geometry) -> int:
-    boxes = geometry.batch * geometry.boxes
-    if isinstance(head, YOLOv2 | YOLOv3 | YOLOv5):
-        return boxes  # whether each is ignored, or its objectness logit
-    if isinstance(head, YOLOv8 | YOLOX):
-        return 1 + boxes * (2 if isinstance(head, YOLOv8) else 1)  # the divisor, the owners, their weights
-    return 0
+def stage(targets: Tensors, plan: Plan, device: torch.device, check: bool) -> Tensors:
+    """Bring the targets to a GPU. With ``check``, rows that come from the CPU are checked there first."""
+    if check and targets[0].is_cpu and not plan.encoded:
+        check_rows(targets[0], plan.geometry.batch, plan.head)
+    if plan.pinned:
+        plan.pinned.hold()
+    return [to_device("targets", tensor, device) for tensor in targets]
 
 
-def _plan_for(
+def checked_plan(
     pred: Tensors, targets: Tensors, seen: Tensor | None, spec: str, image_size: Shape | None, mean: bool
 ) -> Plan:
     key: tuple[Any, ...] = (spec, image_size if image_size is None else tuple(image_size), mean, len(pred))
@@ -131,7 +134,7 @@ def _plan_for(
         if len(_checked) >= _MAX_CHECKED:
             _checked.clear()
         plan = _checked[key] = _plan(
-            spec, *_check(pred, targets, head_of(spec), image_size), pred[0].device, mean
+            spec, *check_arguments(pred, targets, head_of(spec), image_size), pred[0].device, mean
         )
     if seen is not None:
         _check_small("seen", seen, (), torch.int64, pred[0].device)
@@ -142,27 +145,27 @@ def _plan_for(
 def _plan(spec: str, geometry: Geometry, encoded: bool, device: torch.device, mean: bool) -> Plan:
     head = head_of(spec)
     plan = Plan(head, geometry, device)
-    plan.encoded, plan.saved = encoded, _saved_size(head, geometry)
-    if isinstance(head, YOLOv1 | YOLOv2 | YOLOv3):  # darknet sums over images; the later heads take means
+    plan.encoded, plan.saved, plan.terms = encoded, head.saved_size(geometry), len(head.terms)
+    if head.sums_over_images:
         plan.scale = 1 / max(geometry.batch, 1) if mean else 1
     else:
         plan.scale = 1 if mean else geometry.batch
     return plan
 
 
-def _check(pred: Tensors, targets: Tensors, head: Head, image_size: Shape | None) -> tuple[Geometry, bool]:
+def check_arguments(
+    pred: Tensors, targets: Tensors, head: Head, image_size: Shape | None
+) -> tuple[Geometry, bool]:
     """The geometry, and whether the targets are an encoding."""
-    geometry = of_prediction(head, [tensor.shape for tensor in pred], image_size)
-    encoded = is_encoded(head, geometry, [tensor.shape for tensor in targets])
-    device = pred[0].device
-    check_tensors("pred", pred, device)
-    for tensor in targets:
-        if tensor.device != device and not (tensor.is_cpu and device.type != "cpu"):
-            raise ValueError(f"targets must be on {device}, like pred, or on the CPU, got {tensor.device}")
-        if encoded:
+    geometry = head.geometry_of([tensor.shape for tensor in pred], image_size)
+    encoded = head.is_encoded(geometry, [tensor.shape for tensor in targets])
+    check_tensors("pred", pred, pred[0].device)
+    check_devices(targets, pred[0].device)
+    if encoded:
+        for tensor in targets:
             check_tensors("encoded targets", [tensor], tensor.device, (*KERNEL_TYPES, torch.float64))
-        else:
-            check_row_layout(tensor)
+    else:
+        check_layout(targets[0], head)
     return geometry, encoded
 
 

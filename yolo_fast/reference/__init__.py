@@ -1,13 +1,16 @@
 """Every op in plain PyTorch: the oracle that the kernels are checked against."""
 
+from yolo_fast.reference.assign import assign
 from yolo_fast.reference.decode import decode
 from yolo_fast.reference.detect import detect
 from yolo_fast.reference.encode import encode_targets
 from yolo_fast.reference.loss import yolo_loss
 from yolo_fast.reference.nms import batched_nms, multiclass_nms, nms
 from yolo_fast.reference.pack import pack_targets
+from yolo_fast.reference.registry import register
 
 __all__ = [
+    "assign",
     "batched_nms",
     "decode",
     "detect",
@@ -15,5 +18,6 @@ __all__ = [
     "multiclass_nms",
     "nms",
     "pack_targets",
+    "register",
     "yolo_loss",
 ]

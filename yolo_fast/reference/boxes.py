@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from yolo_fast.reference.constants import constant
+from yolo_fast.transfers import constant
 
 EPSILON = 1e-7
 MAX_SIZE_LOGIT = 30.0
@@ -27,6 +27,19 @@ def centred(centre: Tensor, size: Tensor) -> Boxes:
 
 def cornered(low: Tensor, high: Tensor) -> Boxes:
     return Boxes(low, high, high - low)
+
+
+def as_xyxy(boxes: Boxes) -> Tensor:
+    """``[..., 4]``."""
+    return torch.stack([*boxes.low, *boxes.high], -1)
+
+
+def blocks(count: int, step: int) -> list[slice]:
+    """``range(count)`` in one slice or more. A compiled graph, which cannot loop, gets it whole."""
+    if torch.compiler.is_compiling():
+        return [slice(None)]
+    step = max(step, 1)
+    return [slice(start, start + step) for start in range(0, max(count, 1), step)]
 
 
 def anchor_sizes(anchors: Sequence[Sequence[float]], mask: Sequence[int], like: Tensor) -> Tensor:

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from yolo_fast.geometry import Shape, of_encoding
-from yolo_fast.heads import Head, YOLOv1, YOLOv2, YOLOv3
-from yolo_fast.reference import anchored, v1
+from yolo_fast.geometry import Shape
+from yolo_fast.heads import Head, YOLOv1, check_head
 from yolo_fast.reference.objects import read_rows
+from yolo_fast.reference.registry import module_of
 from yolo_fast.targets import check_layout
 
 
@@ -14,14 +14,11 @@ def encode_targets(
     targets: Tensor, head: Head = YOLOv1(), *, batch_size: int, image_size: Shape | None = None
 ) -> Tensor | list[Tensor]:
     """The twin of ``ops.encode_targets``."""
-    geometry = of_encoding(head, batch_size, image_size)
-    check_layout(targets)
-    objects, _, any_bad = read_rows(targets, batch_size, head.num_classes, targets.device, torch.float32)
-    if isinstance(head, YOLOv1):
-        encoded = [v1.encode(objects, head, geometry)[0]]
-    else:
-        assert isinstance(head, YOLOv2 | YOLOv3)
-        encoded = [anchored.encode(objects, layer) for layer in anchored.layers(head, geometry)]
+    check_head(head)
+    geometry = head.encoding_geometry(batch_size, image_size)
+    check_layout(targets, head)
+    objects, _, any_bad = read_rows(targets, batch_size, head, targets.device, torch.float32)
+    encoded = module_of(head).encode(objects, head, geometry)
     if any_bad is not None:
         encoded = [tensor.masked_fill(any_bad, torch.nan) for tensor in encoded]
-    return encoded[0] if isinstance(head, YOLOv1) else encoded
+    return head.as_encoding(encoded)

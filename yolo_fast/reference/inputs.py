@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from yolo_fast.geometry import Geometry, Shape, check_head, of_prediction
-from yolo_fast.heads import Head
+from yolo_fast.geometry import Geometry, Shape
+from yolo_fast.heads import Head, check_head
 
 _TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -20,7 +20,7 @@ def read_prediction(
 ) -> tuple[list[Tensor], Geometry]:
     """``pred`` in the type of the arithmetic, and its geometry. No op here is one that autocast narrows."""
     check_head(head)
-    geometry = of_prediction(head, [tensor.shape for tensor in pred], image_size)
+    geometry = head.geometry_of([tensor.shape for tensor in pred], image_size)
     check_types("pred", pred)
     for tensor in pred:
         if tensor.device != pred[0].device:

@@ -1,4 +1,4 @@
-"""Target rows as objects, and the settling of their claims on slots.
+"""Target rows as objects, and the choice between objects that want one slot.
 
 Shapes stay static: what takes no part is marked as not valid, rather than removed.
 """
@@ -8,19 +8,36 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from yolo_fast.heads import Head
 from yolo_fast.targets import PADDING, check_layout, check_rows, faults
+from yolo_fast.transfers import to_device
 
 
 class Objects(NamedTuple):
+    """The batch's ground truth."""
+
     image: Tensor  # [T]
     label: Tensor  # [T]
-    centre: Tensor  # [2, T], normalised
+    centre: Tensor  # [2, T], normalised, x before y
     size: Tensor  # [2, T], normalised
     valid: Tensor  # [T]; the other fields hold harmless values where this is False
+    row: Tensor  # [T]: its row in the targets
+    own: Tensor  # [columns, T]: the head's own columns, which follow the box
 
     def take(self, index: Tensor | slice) -> "Objects":
-        image, label, centre, size, valid = self
-        return Objects(image[index], label[index], centre[:, index], size[:, index], valid[index])
+        return Objects(*(field[..., index] for field in self))
+
+    def having(self, valid: Tensor) -> "Objects":
+        """The same objects, with these valid."""
+        return Objects(self.image, self.label, self.centre, self.size, valid, self.row, self.own)
+
+    def scaled(self, factor: Tensor) -> "Objects":
+        """With centres and sizes times ``factor [2, 1]``."""
+        return Objects(self.image, self.label, self.centre * factor, self.size * factor, *self[4:])
+
+
+def join(lists: list[Objects]) -> Objects:
+    return Objects(*(torch.cat(fields, -1) for fields in zip(*lists, strict=True)))
 
 
 def can_read(tensor: Tensor) -> bool:
@@ -34,33 +51,35 @@ def needed(valid: Tensor) -> Tensor:
 
 
 def read_rows(
-    rows: Tensor, batch: int, num_classes: int, device: torch.device, dtype: torch.dtype
+    rows: Tensor, batch: int, head: Head, device: torch.device, dtype: torch.dtype
 ) -> tuple[Objects, Tensor, Tensor | None]:
     """The objects, the number of rows without a size, and whether a row is bad (None if that has raised)."""
-    check_layout(rows)
-    rows = rows.detach()
+    check_layout(rows, head)
+    checked = can_read(rows)
+    if checked:
+        check_rows(rows, batch, head)
+    rows = to_device("targets", rows.detach(), device)
     present, any_bad = rows[:, 0].float() != PADDING, None
-    if can_read(rows):
-        check_rows(rows, batch, num_classes)
-    else:
-        bad = faults(rows, batch, num_classes).any(1)
-        present, any_bad = present & ~bad, bad.any().to(device, non_blocking=True)
-    rows, present = rows.to(dtype).to(device, non_blocking=True), present.to(device, non_blocking=True)
-    valid = present & (rows[:, 4:] > 0).all(1)
+    if not checked:
+        bad = faults(rows, batch, head).any(1)
+        present, any_bad = present & ~bad, bad.any()
+    rows = rows.to(dtype)
+    valid = present & (rows[:, 4:6] > 0).all(1)
     columns = torch.where(valid, rows.T, 0.5)
     image, label = columns[:2].round().long()
-    objects = Objects(image, label, columns[2:4], columns[4:], valid)
+    number = torch.arange(len(rows), device=device)
+    objects = Objects(image, label, columns[2:4], columns[4:6], valid, number, columns[6:])
     return objects.take(needed(valid) if batch else slice(0)), (present & ~valid).sum(), any_bad
 
 
-def last_claim(slot: Tensor, valid: Tensor, slots: int) -> Tensor:
-    """``[slots]``: the index of the last valid claim on each slot, or -1."""
-    claims = torch.arange(len(slot), device=slot.device).masked_fill(~valid, -1)
-    return slot.new_full((slots,), -1).scatter_reduce(0, slot, claims, "amax")
+def last_on_slot(slot: Tensor, valid: Tensor, slots: int) -> Tensor:
+    """``[slots]``: the index of the last valid entry on each slot, or -1."""
+    entries = torch.arange(len(slot), device=slot.device).masked_fill(~valid, -1)
+    return slot.new_full((slots,), -1).scatter_reduce(0, slot, entries, "amax")
 
 
-def is_last_claim(slot: Tensor, valid: Tensor, slots: int) -> Tensor:
-    return last_claim(slot, valid, slots)[slot] == torch.arange(len(slot), device=slot.device)
+def is_last_on_slot(slot: Tensor, valid: Tensor, slots: int) -> Tensor:
+    return last_on_slot(slot, valid, slots)[slot] == torch.arange(len(slot), device=slot.device)
 
 
 def spread(values: Tensor, slot: Tensor, valid: Tensor, slots: int) -> Tensor:
@@ -72,3 +91,8 @@ def spread(values: Tensor, slot: Tensor, valid: Tensor, slots: int) -> Tensor:
 
 def one_hot(label: Tensor, num_classes: int, dtype: torch.dtype) -> Tensor:
     return (label[:, None] == torch.arange(num_classes, device=label.device)).to(dtype)
+
+
+def only(values: Tensor, chosen: Tensor) -> Tensor:
+    """``values [..., C]``, with NaN in all but the ``chosen [...]`` one."""
+    return values.where(chosen[..., None] == torch.arange(values.shape[-1], device=values.device), torch.nan)

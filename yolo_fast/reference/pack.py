@@ -17,13 +17,7 @@ def pack_targets(
     image_size: Shape,
     box_format: str = "xyxy",
 ) -> Tensor:
-    """Rows ``[T, 6]`` of ``(image, class, cx, cy, w, h)``, normalised by ``image_size = (height, width)``.
-
-    Takes lists with a tensor ``[G, 4]`` and ``[G]`` for each image, or padded tensors ``[N, G, 4]`` and
-    ``[N, G]``, in which a label of -1 gives a padding row. Boxes are in pixels, as ``"xyxy"`` (corners),
-    ``"xywh"`` (top left corner and size) or ``"cxcywh"``. Rows keep their order, and are float32, or
-    float64 for float64 boxes. Values are checked where the rows are used.
-    """
+    """The twin of ``ops.pack_targets``."""
     if box_format not in _FORMATS:
         raise ValueError(f"box_format must be one of {', '.join(map(repr, _FORMATS))}, got {box_format!r}")
     height, width = check_image_size(image_size)

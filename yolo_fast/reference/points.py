@@ -1,33 +1,14 @@
-"""What the anchor-free heads share: their points, and the choice of an object's best ones."""
+"""What the anchor-free heads share: their points, and pairs of an object and a point."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from yolo_fast.geometry import Geometry
-from yolo_fast.heads import from_spec
 from yolo_fast.reference.boxes import cell_grid, pair
 from yolo_fast.reference.objects import Objects
-
-_LIBRARY = torch.library.Library("yolo_fast_reference", "DEF")
-
-
-def opaque(name: str, assign: Callable[..., list[Tensor]], blank: Callable[[Tensor], list[Tensor]]) -> Any:
-    """``assign(*tensors, objects, head)`` as an op of ``(tensors, objects, head.spec)``.
-
-    An assignment loops over the images that have objects, which ``torch.compile`` cannot trace; an op it
-    calls as it is. ``blank(tensors[0])`` has the shapes of the results.
-    """
-
-    def run(tensors: list[Tensor], objects: list[Tensor], spec: str) -> list[Tensor]:
-        return assign(*tensors, Objects(*objects), from_spec(spec))
-
-    _LIBRARY.define(f"{name}(Tensor[] tensors, Tensor[] objects, str head) -> Tensor[]")
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, lambda tensors, objects, spec: blank(tensors[0]), "Meta")
-    return getattr(torch.ops.yolo_fast_reference, name)
 
 
 def points(strides: Sequence[int], geometry: Geometry, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,33 +18,64 @@ def points(strides: Sequence[int], geometry: Geometry, like: Tensor) -> tuple[Te
     return torch.cat(cells, 1), torch.cat(steps)
 
 
+def image_sides(geometry: Geometry, like: Tensor) -> Tensor:
+    """The image's width and height, shaped to broadcast against ``like [2, ...]``."""
+    return pair(geometry.image_size[1], geometry.image_size[0], like)
+
+
 def in_pixels(objects: Objects, geometry: Geometry) -> Objects:
-    pixels = pair(geometry.image_size[1], geometry.image_size[0], objects.centre)
-    return Objects(
-        objects.image, objects.label, objects.centre * pixels, objects.size * pixels, objects.valid
-    )
+    return objects.scaled(image_sides(geometry, objects.centre))
 
 
-def by_image(objects: Objects) -> Iterator[tuple[int, Tensor]]:
-    """Each image that has objects, and their numbers."""
-    for image in objects.image[objects.valid].unique().tolist():
-        yield image, (objects.valid & (objects.image == image)).nonzero()[:, 0]
+class Foreground(NamedTuple):
+    """The batch's F matched points."""
+
+    image: Tensor  # [F]
+    point: Tensor  # [F]
+    truth: Objects  # F of them, in pixels
+    weight: Tensor  # [F]
+    cell: Tensor  # [2, F]: column and row
+    stride: Tensor  # [F]
+
+    def of(self, values: Tensor) -> Tensor:
+        """``[channels, F]`` of ``values [N, channels, A]``."""
+        return values[self.image, :, self.point].T
+
+    @property
+    def total(self) -> Tensor:
+        """F, or 1 if there are none."""
+        return torch.ones_like(self.weight).sum().clamp(min=1)
 
 
-def highest(values: Tensor, counts: Tensor | int) -> Tensor:
-    """A mask of the ``counts`` highest in each row of ``values [G, A]``: NaN first, ties to the lower."""
+def foreground(
+    matches: Tensor, weights: Tensor, objects: Objects, strides: Sequence[int], geometry: Geometry
+) -> Foreground:
+    """The points that an assignment has matched."""
+    image, point = (matches >= 0).nonzero().unbind(1)
+    cell, stride = points(strides, geometry, weights)
+    truth = in_pixels(objects.take(matches[image, point]), geometry)
+    return Foreground(image, point, truth, weights[image, point], cell[:, point], stride[point])
+
+
+def highest_in_group(values: Tensor, group: Tensor, groups: int, empty: float) -> Tensor:
+    """``[groups]``: the highest of each group's ``values``, or ``empty`` if that is higher."""
+    return values.new_full((groups,), empty).scatter_reduce(0, group, values, "amax")
+
+
+def first_highest(values: Tensor, group: Tensor, groups: int) -> Tensor:
+    """A mask of the first highest of ``values`` in each group. NaN is the highest."""
     values = values.nan_to_num(torch.inf)
-    wanted = (
-        torch.as_tensor(counts, device=values.device).clamp(max=values.shape[1]).expand(len(values))[:, None]
-    )
-    least = values.topk(int(wanted.max())).values.gather(1, wanted - 1)
-    above, tied = values > least, values == least
-    return above | (tied & (tied.cumsum(1) <= wanted - above.sum(1, keepdim=True)))
+    is_highest = values == highest_in_group(values, group, groups, -torch.inf)[group]
+    from_end = torch.arange(values.shape[0], device=values.device).flip(0)
+    return from_end == highest_in_group(from_end.masked_fill(~is_highest, -1), group, groups, -1)[group]
 
 
-def settle(taken: Tensor, merit: Tensor) -> Tensor:
-    """Give each contested point of ``taken [G, A]`` to the first object of highest merit, taker or not."""
-    contested = (taken.sum(0) > 1).nonzero()[:, 0]
-    settled = taken.index_fill(1, contested, False)
-    settled[merit[:, contested].argmax(0), contested] = True
-    return settled
+def rank_in_group(values: Tensor, group: Tensor) -> Tensor:
+    """Each value's place in its group, from 0 for the highest. ``group`` is sorted.
+
+    NaN is the highest, and ties go to the earlier.
+    """
+    order = values.nan_to_num(torch.inf).argsort(descending=True, stable=True)
+    order = order[group[order].argsort(stable=True)]
+    place = torch.arange(group.shape[0], device=group.device) - torch.searchsorted(group, group)
+    return place.scatter(0, order, place)

@@ -1,38 +1,30 @@
-"""YOLOv1: one class vector and B boxes a cell, with squared errors."""
+"""YOLOv1: one class vector and B boxes per cell, with squared errors."""
 
 import torch
 from torch import Tensor
 
 from yolo_fast.geometry import Geometry
 from yolo_fast.heads import YOLOv1
-from yolo_fast.reference.boxes import Boxes, cell_grid, centred, cornered, iou, nearest_cell, pair
-from yolo_fast.reference.objects import Objects, is_last_claim, one_hot, spread
+from yolo_fast.reference.boxes import as_xyxy, cell_grid, centred, cornered, iou, nearest_cell, pair
+from yolo_fast.reference.nms import first_max
+from yolo_fast.reference.objects import Objects, is_last_on_slot, one_hot, only, spread
 
 _LINEAR_BELOW = 1e-3
 
 
-def split(tensor: Tensor, head: YOLOv1) -> tuple[Tensor, Tensor, Tensor]:
-    """Coordinates ``[N, cells, B, 4]``, confidences ``[N, cells, B]`` and classes ``[N, cells, C]``."""
-    batch, cells = len(tensor), head.grid[0] * head.grid[1]
-    per_cell, num_classes = head.boxes_per_cell, head.num_classes
-    if head.layout == "darknet":
-        parts = tensor.split([cells * num_classes, cells * per_cell, cells * per_cell * 4], 1)
-        classes, confidence, box = (part.unflatten(1, (cells, -1)) for part in parts)
-        return box.unflatten(2, (per_cell, 4)), confidence, classes
-    boxes, classes = tensor.reshape(batch, cells, 5 * per_cell + num_classes).split(
-        [5 * per_cell, num_classes], 2
-    )
-    box, confidence = boxes.unflatten(2, (per_cell, 5)).split([4, 1], 3)
-    return box, confidence.squeeze(3), classes
+def loss(pred: list[Tensor], objects: Objects, head: YOLOv1, geometry: Geometry) -> dict[str, Tensor]:
+    """The terms, summed over the batch: the squared errors against the perfect prediction."""
+    perfect, dropped = _perfect(objects, head, geometry)
+    return encoded_loss(pred, [perfect], head, geometry) | {"dropped": dropped}
 
 
-def encode(objects: Objects, head: YOLOv1, geometry: Geometry) -> tuple[Tensor, Tensor]:
+def _perfect(objects: Objects, head: YOLOv1, geometry: Geometry) -> tuple[Tensor, Tensor]:
     """The perfect prediction, and the number of objects that lost their cell to an earlier one."""
     (rows, columns), batch, per_cell = head.grid, geometry.batch, head.boxes_per_cell
     position = objects.centre * pair(columns, rows, objects.centre)
     cell = nearest_cell(position, rows, columns)
     slot, slots = (objects.image * rows + cell[1].long()) * columns + cell[0].long(), batch * rows * columns
-    first = is_last_claim(slot.flip(0), objects.valid.flip(0), slots).flip(0)
+    first = is_last_on_slot(slot.flip(0), objects.valid.flip(0), slots).flip(0)
 
     box = torch.cat([position - cell, objects.size.sqrt() if head.predicts_sqrt else objects.size]).T
     confidence = torch.ones_like(box[:, :1])
@@ -49,15 +41,21 @@ def encode(objects: Objects, head: YOLOv1, geometry: Geometry) -> tuple[Tensor, 
     return encoded, (objects.valid & ~first).sum()
 
 
-def loss(pred: Tensor, encoded: Tensor, head: YOLOv1) -> dict[str, Tensor]:
-    """The terms, summed over the batch."""
-    box, confidence, classes = split(pred, head)
-    true_box, true_confidence, true_classes = split(encoded, head)
+def _in_box_zero(values: Tensor, per_cell: int) -> Tensor:
+    return torch.nn.functional.pad(values, (0, (per_cell - 1) * values.shape[1]))
+
+
+def encoded_loss(
+    pred: list[Tensor], encoded: list[Tensor], head: YOLOv1, geometry: Geometry
+) -> dict[str, Tensor]:
+    """In a cell with an object, one box is responsible for it. Every other box learns a confidence of 0."""
+    box, confidence, classes = split(pred[0], head)
+    true_box, true_confidence, true_classes = split(encoded[0], head)
     true_box, true_confidence = true_box[:, :, :1], true_confidence[:, :, :1]
     has_object = true_confidence != 0
 
     chosen, overlap = _responsible(box.detach(), true_box, head)
-    responsible = has_object & (chosen == torch.arange(head.boxes_per_cell, device=pred.device))
+    responsible = has_object & (chosen == torch.arange(head.boxes_per_cell, device=box.device))
     box = box.gather(2, chosen[..., None].expand(-1, -1, 1, 4))
     box, true_box = (_regressed(part.where(has_object[..., None], 0), head) for part in (box, true_box))
     if head.rescore:
@@ -68,22 +66,6 @@ def loss(pred: Tensor, encoded: Tensor, head: YOLOv1) -> dict[str, Tensor]:
         "objectness": torch.where(responsible, head.lambda_obj * error, head.lambda_noobj * error).sum(),
         "class": head.lambda_class * (classes - true_classes).where(has_object, 0).square().sum(),
     }
-
-
-def decode(pred: Tensor, head: YOLOv1, geometry: Geometry) -> tuple[Boxes, Tensor, Tensor]:
-    """Pixel boxes ``[2, N, A]``, objectness ``[N, A]`` and class probabilities ``[N, A, C]``."""
-    box, confidence, classes = split(pred, head)
-    (rows, columns), (height, width) = head.grid, geometry.image_size
-    offset, size = box.permute(3, 0, 2, 1).chunk(2)
-    centre = (cell_grid(rows, columns, box).view(2, 1, 1, -1) + offset) / pair(columns, rows, offset)
-    size = size.square() if head.predicts_sqrt else size
-    pixels = pair(width, height, size)
-    boxes = centred((centre * pixels).flatten(2), (size * pixels).flatten(2))
-    return boxes, confidence.transpose(1, 2).flatten(1), classes.repeat(1, head.boxes_per_cell, 1)
-
-
-def _in_box_zero(values: Tensor, per_cell: int) -> Tensor:
-    return torch.nn.functional.pad(values, (0, (per_cell - 1) * values.shape[1]))
 
 
 def _responsible(box: Tensor, true_box: Tensor, head: YOLOv1) -> tuple[Tensor, Tensor]:
@@ -111,3 +93,48 @@ def _regressed(box: Tensor, head: YOLOv1) -> Tensor:
     return torch.cat(
         [offset, size / magnitude.masked_fill(magnitude < _LINEAR_BELOW, _LINEAR_BELOW).sqrt()], -1
     )
+
+
+def encode(objects: Objects, head: YOLOv1, geometry: Geometry) -> list[Tensor]:
+    return [_perfect(objects, head, geometry)[0]]
+
+
+def decode(pred: list[Tensor], head: YOLOv1, geometry: Geometry) -> tuple[Tensor, Tensor]:
+    box, confidence, classes = split(pred[0], head)
+    return _pixel_boxes(box, head, geometry), _scores(confidence, classes)
+
+
+def decode_one_label(pred: list[Tensor], head: YOLOv1, geometry: Geometry) -> tuple[Tensor, Tensor]:
+    """Only each cell's most confident box and highest class."""
+    box, confidence, classes = split(pred[0], head)
+    scores = _scores(only(confidence, first_max(confidence)), only(classes, first_max(classes)))
+    return _pixel_boxes(box, head, geometry), scores
+
+
+def _pixel_boxes(box: Tensor, head: YOLOv1, geometry: Geometry) -> Tensor:
+    (rows, columns), (height, width) = head.grid, geometry.image_size
+    offset, size = box.permute(3, 0, 2, 1).chunk(2)
+    centre = (cell_grid(rows, columns, box).view(2, 1, 1, -1) + offset) / pair(columns, rows, offset)
+    size = size.square() if head.predicts_sqrt else size
+    pixels = pair(width, height, size)
+    return as_xyxy(centred((centre * pixels).flatten(2), (size * pixels).flatten(2)))
+
+
+def _scores(confidence: Tensor, classes: Tensor) -> Tensor:
+    """``[N, A, C]``, by box number and then cell."""
+    return (confidence.mT[..., None] * classes[:, None]).flatten(1, 2)
+
+
+def split(tensor: Tensor, head: YOLOv1) -> tuple[Tensor, Tensor, Tensor]:
+    """Coordinates ``[N, cells, B, 4]``, confidences ``[N, cells, B]`` and classes ``[N, cells, C]``."""
+    batch, cells = len(tensor), head.grid[0] * head.grid[1]
+    per_cell, num_classes = head.boxes_per_cell, head.num_classes
+    if head.layout == "darknet":
+        parts = tensor.split([cells * num_classes, cells * per_cell, cells * per_cell * 4], 1)
+        classes, confidence, box = (part.unflatten(1, (cells, -1)) for part in parts)
+        return box.unflatten(2, (per_cell, 4)), confidence, classes
+    boxes, classes = tensor.reshape(batch, cells, 5 * per_cell + num_classes).split(
+        [5 * per_cell, num_classes], 2
+    )
+    box, confidence = boxes.unflatten(2, (per_cell, 5)).split([4, 1], 3)
+    return box, confidence.squeeze(3), classes

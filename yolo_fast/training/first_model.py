@@ -10,7 +10,6 @@ from yolo_fast.anchors import fit_anchors
 from yolo_fast.data import Dataset
 from yolo_fast.data.batches import fitted_canvas
 from yolo_fast.evaluation.distributed import DistributedContext
-from yolo_fast.heads import YOLOv2, YOLOv3, YOLOv5
 from yolo_fast.inference.detector import check_size
 from yolo_fast.models import Network, sources
 from yolo_fast.models.checkpoint import Checkpoint
@@ -97,14 +96,14 @@ def _anchors(
 ) -> dict[str, Any]:
     """The head's ``anchors`` field, if it is to change."""
     head = network.head
-    if not isinstance(head, YOLOv2 | YOLOv3 | YOLOv5):
+    if head is None or not head.anchor_sizes:
         return {}
     if options.anchors != "fit" and trained is not None and trained.layers == network.layers:
         # The trained box outputs are relative to them.
-        return {"anchors": getattr(trained.head, "anchors", head.anchors)}
+        return {"anchors": (trained.head or head).anchor_sizes or head.anchor_sizes}
     height, width = network.image_size
     rows = box_rows(dataset.split("train"), (height, width), network.letterbox)
     sizes = rows[:, 4:] * torch.tensor([width, height])
-    if options.anchors == "keep" or len(sizes) < len(head.anchors):
+    if options.anchors == "keep" or len(sizes) < len(head.anchor_sizes):
         return {}
-    return {"anchors": fit_anchors(sizes, len(head.anchors), options.seed)}
+    return {"anchors": fit_anchors(sizes, len(head.anchor_sizes), options.seed)}

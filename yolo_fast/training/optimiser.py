@@ -1,11 +1,12 @@
 """How the weights follow their gradients, and how the rate changes over a run."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from yolo_fast.heads import Head
 from yolo_fast.models import Network
 from yolo_fast.training.options import Options
 
@@ -15,27 +16,21 @@ WEIGHT_DECAY = 0.05
 MAX_GRADIENT_NORM = 10.0
 
 
-class _Paper(NamedTuple):
-    rate: float
-    drops: tuple[float, ...]  # the shares of the run at which the rate is divided by 10
+# Darknet-19 as a classifier. It has no drops: its rate falls with a power of 4.
+_CLASSIFIER_SCHEDULE: tuple[float, tuple[float, ...]] = (1e-1, ())
 
 
-_PAPERS = {
-    "YOLOv1": _Paper(1e-2, (75 / 135, 105 / 135)),
-    "YOLOv2": _Paper(1e-3, (60 / 160, 90 / 160)),
-    "YOLOv3": _Paper(1e-3, (0.8, 0.9)),
-    None: _Paper(1e-1, ()),  # Darknet-19 as a classifier, whose rate falls with a power of 4
-}
-
-
-def learning_rate(options: Options, kind: str | None, progress: float) -> float:
-    """The rate after this share of the run, for a head of this kind or for a classifier."""
+def learning_rate(options: Options, head: Head | None, progress: float) -> float:
+    """The rate after this share of the run, for this head or for a classifier."""
     rise = 0.1 + 0.9 * progress / options.warmup if progress < options.warmup else 1.0
     if options.schedule == "linear":
         return (options.learning_rate or RATE) * rise * (1 - 0.99 * progress)
-    if kind not in _PAPERS:
-        raise ValueError(f"the paper schedule is for YOLOv1, v2 and v3, not for {kind}")
-    rate, drops = _PAPERS[kind]
+    if head is None:
+        rate, drops = _CLASSIFIER_SCHEDULE
+    elif head.paper_schedule:
+        rate, drops = head.paper_schedule
+    else:
+        raise ValueError(f"the paper schedule is for YOLOv1, v2 and v3, not for {head.kind}")
     fall = 0.1 ** sum(progress >= drop for drop in drops) if drops else (1 - progress) ** 4
     return (options.learning_rate or rate) * rise * fall
 
@@ -44,9 +39,9 @@ class Optimiser:
     """AdamW, or the papers' SGD. Gradients are clipped, and under float16 the loss is scaled."""
 
     def __init__(self, network: Network, options: Options, dtype: torch.dtype) -> None:
-        self._options, self._kind = options, None if network.head is None else network.head.kind
+        self._options, self._head = options, network.head
         self._parameters = list(network.parameters())
-        self.rate = learning_rate(options, self._kind, 0)
+        self.rate = learning_rate(options, self._head, 0)
         groups: list[dict[str, Any]] = [
             {"params": [p for p in self._parameters if p.dim() <= 1], "weight_decay": 0.0, "share": 1.0}
         ]
@@ -66,7 +61,7 @@ class Optimiser:
         self._scaler = torch.amp.GradScaler(self._parameters[0].device.type, enabled=dtype == torch.float16)
 
     def step(self, loss: Tensor, progress: float) -> None:
-        self.rate = learning_rate(self._options, self._kind, progress)
+        self.rate = learning_rate(self._options, self._head, progress)
         for group in self._inner.param_groups:
             group["lr"] = self.rate * group["share"]
         self._inner.zero_grad()

@@ -12,7 +12,6 @@ from yolo_fast.data.batches import Batch, Loader, in_order
 from yolo_fast.data.folders import Crops, ImageFolders, load_folders
 from yolo_fast.evaluation import distributed
 from yolo_fast.evaluation.distributed import DistributedContext
-from yolo_fast.heads import YOLOv2
 from yolo_fast.inference.detector import as_input
 from yolo_fast.models import sources
 from yolo_fast.models.checkpoint import Checkpoint
@@ -97,8 +96,8 @@ class Classification(Task):
             len(folders.val),
             Loader(Crops(folders.val), context.workers),
         )
-        side, is_v2 = model.network.image_size[0], isinstance(models.NETWORKS[model.model].head, YOLOv2)
-        self._final_side = options.final_size or (2 * side if is_v2 else side)
+        side = model.network.image_size[0]
+        self._final_side = options.final_size or models.NETWORKS[model.model].head.pretraining_scale * side
 
     def size(self, step: int, late: bool) -> tuple[int, int]:
         return (self._final_side, self._final_side) if late else self.model.network.image_size

@@ -40,7 +40,7 @@ class Detect:
         """The terms, summed over the batch."""
         pred, size = (preds["boxes"], preds["scores"]), self.image_size(preds)
         terms, _ = loss_terms(pred, self.rows(batch), head, image_size=size, reduction="sum")
-        return torch.cat([terms[:1], terms[2:]])  # there is no objectness
+        return terms
 
     def fields(self, criterion: Any, preds: Batch) -> dict[str, Any]:
         assigner, weights = criterion.assigner, getattr(criterion, "class_weights", None)

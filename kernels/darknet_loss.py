@@ -5,7 +5,7 @@ into zeros.
 Forward saves what the objects' IoUs made of each slot, so that backward does not take them again.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,8 +13,9 @@ import triton.language as tl
 
 from yolo_fast.geometry import Geometry
 from yolo_fast.heads import YOLOv2, YOLOv3
-from yolo_fast.kernels import anchored
-from yolo_fast.kernels.anchored import (
+from yolo_fast.kernels import darknet
+from yolo_fast.kernels.claims import CHAINS, Claims, box_of, next_in_image
+from yolo_fast.kernels.darknet import (
     Claimants,
     Form,
     Layout,
@@ -27,7 +28,6 @@ from yolo_fast.kernels.anchored import (
     own_slots,
     stored_target,
 )
-from yolo_fast.kernels.claims import CHAINS, Claims, box_of, next_in_image
 from yolo_fast.kernels.maths import Box, cross_entropy, divergence, iou, sigmoid, squared_error
 from yolo_fast.kernels.terms import Terms, Upstream, factors, new_sums, store_sums
 from yolo_fast.kernels.views import (
@@ -47,6 +47,9 @@ _IGNORED = tl.constexpr(-1)
 _NO_OBJECT = tl.constexpr(2**31 - 1)
 
 
+encode = darknet.encode
+
+
 class _Weights(NamedTuple):
     ignore_threshold: float
     truth_threshold: float = 1.0
@@ -57,7 +60,36 @@ class _Weights(NamedTuple):
     prior: float = 0.0
 
 
-def loss(
+def forward(
+    plan: Any,
+    pred: list[torch.Tensor],
+    targets: list[torch.Tensor],
+    seen: torch.Tensor | None,
+    saved: torch.Tensor | None,
+) -> tuple[torch.Tensor | None, Claims | None]:
+    """Each program's sums, and the objects."""
+    if plan.encoded:
+        claims, encoded = darknet.list_encoded(targets, plan.head, plan.geometry), targets
+    else:
+        claims, encoded = darknet.claim_rows(targets[0], plan.head, plan.geometry), None
+    return _launch(plan.head, plan.geometry, pred, claims, encoded, seen, saved), claims
+
+
+def backward(
+    plan: Any,
+    pred: list[torch.Tensor],
+    targets: list[torch.Tensor],
+    seen: torch.Tensor | None,
+    saved: torch.Tensor | None,
+    zeros: list[torch.Tensor],
+    upstream: Upstream,
+) -> None:
+    claims = None if plan.encoded else darknet.claim_rows(targets[0], plan.head, plan.geometry)
+    encoded = targets if plan.encoded else None
+    _launch(plan.head, plan.geometry, pred, claims, encoded, seen, saved, zeros, upstream)
+
+
+def _launch(
     head: YOLOv2 | YOLOv3,
     geometry: Geometry,
     pred: list[torch.Tensor],
@@ -81,7 +113,7 @@ def loss(
         prior = None if seen is None else (seen, head.prior_images)
     else:
         weights, prior = _Weights(float(head.ignore_threshold), float(head.truth_threshold)), None
-    layout, form, masks = anchored.describe(head, geometry)
+    layout, form, masks = darknet.describe(head, geometry)
     programs = geometry.batch * layout.programs
     sums = new_sums(programs, pred[0].device) if grads is None else None
     _anchored_loss[(programs,)](

@@ -128,8 +128,11 @@ def list_encoded(encoded: list[torch.Tensor], head: YOLOv2 | YOLOv3, geometry: G
     return claims
 
 
-def encode(head: YOLOv2 | YOLOv3, geometry: Geometry, claims: Claims, encoded: list[torch.Tensor]) -> None:
+def encode(
+    head: YOLOv2 | YOLOv3, geometry: Geometry, rows: torch.Tensor, encoded: list[torch.Tensor]
+) -> None:
     """Writes into zeros."""
+    claims = claim_rows(rows, head, geometry)
     layout, form, masks = describe(head, geometry)
     views = tuple(map(channels_last, encoded))
     _anchored_encode[(geometry.batch * layout.programs,)](views, claims, layout, form, masks, **LAUNCH)
