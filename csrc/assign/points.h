@@ -1,5 +1,5 @@
-// What YOLOv8 and YOLOX share: objects look for points, take their best, and settle who keeps a contested
-// one.
+// What task-aligned assignment and SimOTA share. Each object claims its best points, and a point that several
+// objects claim then goes to one of them.
 #pragma once
 
 #include "assign/top_k.h"
@@ -7,9 +7,6 @@
 #include "loss/objects.h"
 
 namespace yf {
-
-// A point's claim is 0, its one taker's link, or this.
-constexpr int32_t kContested = INT32_MAX;
 
 // In pixels.
 template <class F>
@@ -23,53 +20,119 @@ struct CellRange {
 };
 
 YF_INLINE CellRange cells_covering(const Extent<float>& extent, float stride, int32_t cells) {
-  return {nearest_cell(extent.low / stride - 0.25f, cells),
-          nearest_cell(extent.high / stride - 0.25f, cells)};
+  const float per_pixel = 1.0f / stride;
+  return {nearest_cell(extent.low * per_pixel - 0.25f, cells),
+          nearest_cell(extent.high * per_pixel - 0.25f, cells)};
 }
 
-// Calls visit(place, cells, mask, first point) along the rows of a level that cover a region in pixels.
-template <class Visit>
+// Consecutive points of a level, one per lane.
+struct Strip {
+  Place place;  // of the first
+  Cells cells;
+  int32_t point;  // the first one's number in its image
+};
+
+// Calls visit(strip, mask) along the rows of a level that cover a region in pixels. The rows are dealt out to
+// kTeams teams: those of a block, or 1.
+template <int kTeams = kBlockTeams, class Visit>
 YF_INLINE void scan_region(const Head& head, int32_t image, int level_number, const Rectangle<float>& region,
                            Visit visit) {
   const Level& level = head.levels[level_number];
   const CellRange columns = cells_covering(region.x, level.stride, level.columns);
   const CellRange rows = cells_covering(region.y, level.stride, level.rows);
-  for (int32_t row = rows.first; row <= rows.last; ++row) {
+  const int turn =
+      (team_index() + 3 * level_number) % kTeams;  // or a small region's levels share a few teams
+  for (int32_t row = rows.first + turn; row <= rows.last; row += kTeams) {
     for (int32_t column = columns.first; column <= columns.last; column += kLanes) {
-      visit(Place{image, level_number, 0, row, column},
-            Cells{to_float(lane_index() + column), splat(to_float(row))},
-            first_lanes(columns.last + 1 - column), level.first_box + row * level.columns + column);
+      visit(Strip{{image, level_number, 0, row, column},
+                  {to_float(lane_index() + column), splat(to_float(row))},
+                  level.first_box + row * level.columns + column},
+            first_lanes(columns.last + 1 - column));
     }
   }
 }
 
-// `claims` are those of the object's image.
-YF_INLINE void take_points(int32_t* claims, int32_t row, Mask mask, Ints points) {
-  each_lane(mask, [&](int lane) {
-    int32_t* claim = claims + own(points, lane);
-    if (atomic_max(claim, row + 1)) atomic_max(claim, kContested);
-  });
-}
+struct PointOfImage {
+  int32_t image, point;
+};
 
-// Gives a contested point to its image's first object of highest merit, whether it took the point or not.
-// merits_for(lane) gives a function merit(first place in the groups, mask).
-template <class MeritsFor>
-YF_INLINE Ints settle_claims(Ints claims, const Groups& groups, int32_t image, MeritsFor merits_for) {
-  for (const int lane : SetLanes(claims == kContested)) {
-    const auto merit = merits_for(lane);
-    const int64_t begin = groups.begin(image);
+class Claims {
+ public:
+  // `matched_gt`, by point of the batch, gets links. `counter` is zeroed.
+  Claims(Device& device, const Head& head, int32_t* matched_gt, int32_t* counter, int64_t objects,
+         int32_t top_k)
+      : matched_gt_(matched_gt),
+        count_(counter),
+        boxes_(head.boxes),
+        most_(min(int64_t{head.batch} * head.boxes, objects * top_k / 2)) {
+    if (most_ > INT32_MAX) throw std::length_error("too many points could be contested");
+    contested_ = device.scratch<PointOfImage>(most_);
+  }
+
+  // The whole block calls this with the same points.
+  YF_INLINE void claim(int32_t image, int32_t row, Mask mask, Ints points) const {
+    if (team_index() > 0) return;
+    each_lane(mask, [&](int lane) {
+      const PointOfImage claimed{image, own(points, lane)};
+      if (atomic_max(at(claimed), row + 1) && atomic_max(at(claimed), kContested) != kContested) {
+        contested_[atomic_add(count_, 1)] = claimed;
+      }
+    });
+  }
+
+  // Gives each contested point to its image's first object of highest value, whether it claimed the point or
+  // not. assigner.values_at(place) gives a function value(first place in the groups, mask).
+  template <class Assigner>
+  void resolve(Device& device, const Groups& groups, int64_t cost, const Assigner& assigner) const {
+    const Claims claims = *this;
+    device.teams_up_to(
+        count_, most_, cost, YF_TASK(int64_t i) { claims.resolve_one(i, groups, assigner); });
+  }
+
+  template <class Assigner>
+  YF_INLINE void resolve_one(int64_t i, const Groups& groups, const Assigner& assigner) const {
+    const PointOfImage contested = contested_[i];
+    const int64_t begin = groups.begin(contested.image);
+    const int32_t count = groups.counts[contested.image];
+    const auto value_of = assigner.values_at(contested);
     Floats best = splat(-kInfinity);
     Ints place = splat(0);
-    for (int32_t first = 0, count = groups.counts[image]; first < count; first += kLanes) {
+    for (int32_t first = 0; first < count; first += kLanes) {
       const Mask mask = first_lanes(count - first);
-      const Floats merits = select(mask, with_nan_first(merit(begin + first, mask)), -kInfinity);
-      place = select(merits > best, lane_index() + first, place);
-      best = max(best, merits);
+      const Floats values = select(mask, with_nan_first(value_of(begin + first, mask)), -kInfinity);
+      place = select(values > best, lane_index() + first, place);
+      best = max(best, values);
     }
     const int32_t winner = min_lanes(select(best == max_lanes(best), place, INT32_MAX));
-    claims = select(lane_index() == lane, groups.rows[begin + winner] + 1, claims);
+    if (is_leader()) *at(contested) = groups.rows[begin + winner] + 1;
   }
-  return claims;
+
+ private:
+  static constexpr int32_t kContested = INT32_MAX;  // in place of a link, until it is resolved
+
+  YF_INLINE int32_t* at(PointOfImage point) const {
+    return matched_gt_ + int64_t{point.image} * boxes_ + point.point;
+  }
+
+  int32_t *matched_gt_, *count_;
+  int32_t boxes_;
+  int64_t most_;
+  PointOfImage* contested_;
+};
+
+// Writes what `assign` gives for the points of one span. weights(i, rows, mask) gives those of its matched
+// points from the i-th on.
+template <class Weights>
+YF_INLINE void write_matches(const Span& span, const int32_t* matched_gt, AssignResults results,
+                             Weights weights) {
+  for (int32_t i = 0; i < span.count; i += kLanes) {
+    const Mask mask = first_lanes(span.count - i);
+    const Ints rows = load(matched_gt + span.box + i, mask) - 1;
+    const Mask matched = rows >= 0;
+    each_lane(mask, [&](int lane) { results.matches[span.box + i + lane] = own(rows, lane); });
+    store(results.weights + span.box + i, mask,
+          any(matched) ? select(matched, weights(i, rows, matched), 0.0f) : splat(0.0f));
+  }
 }
 
 }  // namespace yf

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "bindings/head.h"
+#include "bindings/plan.h"
 #include "nms/api.h"
 
 namespace yf::nms {
@@ -51,8 +51,9 @@ inline void bind(pybind11::module_& module) {
       ReleaseGil());
   module.def(
       "detect",
-      [](const Context& context, const Head& head, const std::vector<Tensor>& pred, const Settings& settings,
-         const Outputs& found) { detect(context, head, pred, read_options(settings), read_outputs(found)); },
+      [](const Context& context, const PlanArgument& plan, const std::vector<Tensor>& pred,
+         const Settings& settings,
+         const Outputs& found) { detect(context, plan, pred, read_options(settings), read_outputs(found)); },
       ReleaseGil());
 }
 

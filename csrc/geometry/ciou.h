@@ -1,21 +1,34 @@
-// IoU and complete IoU, with their derivatives by the predicted box's edges.
+// IoU and complete IoU (CIoU), with their derivatives by the predicted box.
+//
+// With I the intersection and U = area + true area - I the union, IoU = I / U, so
+//   dIoU/dI = (1 + IoU) / U   and   dIoU/darea = -IoU / U.
+// I is the product of two shared lengths, and an edge moves its length only while it is the inner of the two.
+//
+// CIoU = IoU - gap^2 / diagonal^2 - weight * aspect. `gap` joins the centres, so an edge moves it by a half.
+// `diagonal` is that of the box around both, so an edge moves it while it is the outer one. The aspect is
+// (4 / pi^2) turn^2, with turn = atan(w / h) - the true box's, dturn/dw = h / (w^2 + h^2) and dturn/dh =
+// -w / (w^2 + h^2). The weight counts as a constant.
 #pragma once
 
 #include "heads/coding.h"
 
 namespace yf {
 
-// Derivatives by one axis's edges; the size is their difference.
-struct EdgeSlopes {
-  Floats low, high;
+// Derivatives along one axis, as if the two edges and the size were independent. The size's part is kept
+// apart because it can be huge for a collapsed box, and would drown the centre's, in which it cancels.
+struct EdgeGrads {
+  Floats low, high, size;
 
+  // For a box that is given by its edges; and for one that is given by centre and size.
+  YF_INLINE Floats by_low() const { return low - size; }
+  YF_INLINE Floats by_high() const { return high + size; }
   YF_INLINE Floats by_centre() const { return low + high; }
-  YF_INLINE Floats by_size() const { return (high - low) * 0.5f; }
+  YF_INLINE Floats by_size() const { return (high - low) * 0.5f + size; }
 };
 
-struct Fit {
+struct IouWithGrad {
   Floats value;
-  EdgeSlopes x, y;
+  EdgeGrads x, y;
 };
 
 // The derivative of min(a, b) by a. A tie gives half to each, as in torch.
@@ -23,31 +36,30 @@ YF_INLINE Floats share_of_min(Floats a, Floats b) {
   return select(a < b, 1.0f, select(a == b, 0.5f, splat(0.0f)));
 }
 
-YF_INLINE Fit iou_fit(const Rectangles& predicted, const Rectangles& truth, float epsilon) {
+YF_INLINE IouWithGrad iou_with_grad(const Rectangles& predicted, const Rectangles& truth, float epsilon) {
   const Overlap<Floats> both = overlap(predicted, truth, epsilon);
   const Floats by_shared = (1.0f + both.iou) / both.covered, by_area = -both.iou / both.covered;
-  const auto slopes = [&](const Extent<Floats>& ours, const Extent<Floats>& theirs, Floats shared,
-                          Floats shared_across, Floats size_across) {
+  const auto grads = [&](const Extent<Floats>& ours, const Extent<Floats>& theirs, Floats shared,
+                         Floats shared_across, Floats size_across) {
     const Floats by_length = select(shared > 0.0f, by_shared * shared_across, 0.0f),
                  by_size = by_area * size_across;
-    return EdgeSlopes{-by_length * share_of_min(theirs.low, ours.low) - by_size,
-                      by_length * share_of_min(ours.high, theirs.high) + by_size};
+    return EdgeGrads{-by_length * share_of_min(theirs.low, ours.low),
+                     by_length * share_of_min(ours.high, theirs.high), by_size};
   };
-  return {both.iou, slopes(predicted.x, truth.x, both.x, both.y, predicted.y.size),
-          slopes(predicted.y, truth.y, both.y, both.x, predicted.x.size)};
+  return {both.iou, grads(predicted.x, truth.x, both.x, both.y, predicted.y.size),
+          grads(predicted.y, truth.y, both.y, both.x, predicted.x.size)};
 }
 
-// A box with the angle of its diagonal, which is dear enough to keep.
-struct Outline : Rectangles {
+// A box with the angle of its diagonal, which is costly enough to keep.
+struct BoxWithAngle : Rectangles {
   Floats angle;
 };
 
-YF_INLINE Outline outline(const Rectangles& box) {
+YF_INLINE BoxWithAngle with_angle(const Rectangles& box) {
   return {box, atan_ratio(box.x.size, max(box.y.size, kEpsilon))};
 }
 
-// The weight of the aspect penalty counts as a constant.
-YF_INLINE Fit ciou_fit(const Outline& predicted, const Outline& truth) {
+YF_INLINE IouWithGrad ciou_with_grad(const BoxWithAngle& predicted, const BoxWithAngle& truth) {
   constexpr float kAspectScale = 0.40528473f;  // 4 / pi^2
   const auto span = [](const Extent<Floats>& a, const Extent<Floats>& b) {
     return max(a.high, b.high) - min(a.low, b.low);
@@ -60,22 +72,22 @@ YF_INLINE Fit ciou_fit(const Outline& predicted, const Outline& truth) {
   const Floats diagonal = square(span_x) + square(span_y) + kEpsilon;
   const Floats apart = (square(gap_x) + square(gap_y)) / diagonal;
 
-  const Fit iou = iou_fit(predicted, truth, kEpsilon);
+  const IouWithGrad iou = iou_with_grad(predicted, truth, kEpsilon);
   const Floats turn = predicted.angle - truth.angle, aspect = kAspectScale * square(turn);
   const Floats weight = aspect / (max(1.0f - iou.value, 0.0f) + aspect + kEpsilon);
 
   const Floats w = predicted.x.size, h = max(predicted.y.size, kEpsilon);
   const Floats by_turn = -2.0f * kAspectScale * weight * turn / (square(w) + square(h));
-  const auto slopes = [&](const EdgeSlopes& of_iou, const Extent<Floats>& ours, const Extent<Floats>& theirs,
-                          Floats own_span, Floats own_gap, Floats by_size) {
+  const auto grads = [&](const EdgeGrads& of_iou, const Extent<Floats>& ours, const Extent<Floats>& theirs,
+                         Floats own_span, Floats own_gap, Floats by_size) {
     const Floats by_edge = -own_gap / diagonal, by_span = 2.0f * apart * own_span / diagonal;
-    return EdgeSlopes{of_iou.low + by_edge - by_span * share_of_min(ours.low, theirs.low) - by_size,
-                      of_iou.high + by_edge + by_span * share_of_min(theirs.high, ours.high) + by_size};
+    return EdgeGrads{of_iou.low + by_edge - by_span * share_of_min(ours.low, theirs.low),
+                     of_iou.high + by_edge + by_span * share_of_min(theirs.high, ours.high),
+                     of_iou.size + by_size};
   };
-  return {iou.value - apart - weight * aspect,
-          slopes(iou.x, predicted.x, truth.x, span_x, gap_x, by_turn * h),
-          slopes(iou.y, predicted.y, truth.y, span_y, gap_y,
-                 select(predicted.y.size < kEpsilon, 0.0f, -by_turn * w))};
+  return {iou.value - apart - weight * aspect, grads(iou.x, predicted.x, truth.x, span_x, gap_x, by_turn * h),
+          grads(iou.y, predicted.y, truth.y, span_y, gap_y,
+                select(predicted.y.size < kEpsilon, 0.0f, -by_turn * w))};
 }
 
 }  // namespace yf

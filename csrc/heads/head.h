@@ -1,20 +1,88 @@
-// A head on one geometry, as the kernels take it: by value. yolo_fast/heads.py says what the fields mean.
+// What all heads have: their grids. A head is a struct in heads/FAMILY/head.h that derives from Head, goes to
+// kernels by value, and has a line in registry.h. yolo_fast/heads says what its options mean. It has:
+//
+//   kName, kTerms, kNormalized    its kind in Python; how many terms its loss has; whether they are divided
+//   by
+//                                 a sum over the batch, which is then the first word of `saved`
+//   a constructor from Fields     which reads its options
+//   view(tensors)                 where the numbers of a prediction, or of its gradient, lie
+//   scoring(device)               how `detect` scores its boxes
+//   decode(channels, place)       one box in pixels
+//   loss(pass)                    for Forward and Backward (loss/passes.h), defined in FAMILY/loss.cpp
+//   encode(...), assign(...)      where it has them
 #pragma once
 
-#include <cstdint>
+#include "device.h"
+#include "heads/plan.h"
 
 namespace yf {
 
+// A CUDA launch carries 4 KiB of arguments.
 constexpr int kMaxLevels = 8, kMaxAnchors = 64;
-
-enum class Kind : int32_t { kV1, kV2, kV3, kV5, kV8, kX };
 
 struct Level {
   int32_t anchors, rows, columns;
   int32_t first_box;  // in its image, whose boxes are numbered by level, anchor, row and column
   float stride;
-  float balance;              // YOLOv5
-  uint8_t mask[kMaxAnchors];  // each anchor's place in Head::anchors
+};
+
+// A predicted box.
+struct Place {
+  int32_t image, level, anchor, row, column;
+};
+
+// Where `assign` writes: [N, A], contiguous.
+struct AssignResults {
+  int64_t* matches;
+  float* weights;
+};
+
+struct Head {
+  static constexpr bool kNormalized = false;
+
+  int32_t batch, boxes = 0, num_classes, level_count = 0;
+  float height, width;  // of the image
+  Level levels[kMaxLevels] = {};
+
+  explicit Head(const Fields& fields, bool has_strides = true);
+
+  // A box's number in its image.
+  YF_INLINE int32_t box_in_image(Place place) const {
+    const Level& level = levels[place.level];
+    return level.first_box + (place.anchor * level.rows + place.row) * level.columns + place.column;
+  }
+
+  YF_INLINE int64_t box_in_batch(Place place) const {
+    return int64_t{place.image} * boxes + box_in_image(place);
+  }
+
+  YF_INLINE Place place_of(int32_t image, int32_t box) const {
+    int32_t number = level_count - 1;
+    while (box < levels[number].first_box) --number;
+    const Level& level = levels[number];
+    const int32_t rest = box - level.first_box, line = rest / level.columns;
+    const int32_t anchor = level.anchors == 1 ? 0 : line / level.rows;
+    return {image, number, anchor, line - anchor * level.rows, rest - line * level.columns};
+  }
+
+  // Both give the status of the rows (loss/objects.h). `encode` writes into zeros.
+  const int32_t* encode(Device&, const Tensor& rows, const Tensors& encoded) const;
+  const int32_t* assign(Device&, const Tensors& pred, const Tensors& targets, AssignResults results) const;
+};
+
+struct Size {
+  float w, h;
+};
+
+// A head with anchor boxes.
+struct AnchorHead : Head {
+  int32_t anchor_count = 0;
+  Size anchors[kMaxAnchors] = {};               // in pixels
+  uint8_t masks[kMaxLevels][kMaxAnchors] = {};  // each level's anchors, as places in `anchors`
+
+  explicit AnchorHead(const Fields& fields);
+
+  YF_INLINE Size anchor_size(int level, int anchor) const { return anchors[masks[level][anchor]]; }
 };
 
 // A class of a WordTree. Its group, the classes that share a softmax with it, is [begin, end).
@@ -23,27 +91,21 @@ struct Node {
   int32_t child, next;  // where its first group of children, and its parent's next group, begin; or -1
 };
 
-// A field that a kind of head does not have is 0.
-struct Head {
-  Kind kind;
-  int32_t batch, boxes, num_classes;
-  int32_t level_count, anchor_count;
-  float height, width;  // of the image
-  double scale;         // what the reduction multiplies the loss by
-  bool encoded;         // whether the targets are an encoding rather than rows
-  Level levels[kMaxLevels];
-  float anchors[kMaxAnchors][2];
+// How outputs become scores. nms/head_source.h applies it.
+struct Scoring {
+  enum class Rule {
+    kClassLogits,     // sigmoid(class logit); there is no objectness
+    kLogistic,        // sigmoid(objectness logit) * sigmoid(class logit)
+    kSoftmax,         // sigmoid(objectness logit) * softmax(class logits)
+    kTree,            // the same with a softmax for each group of a WordTree
+    kObjectnessOnly,  // sigmoid(objectness logit)
+    kRawProduct,      // confidence * class output, both unbounded; the boxes of a cell share its classes
+  };
 
-  // In host memory that is never freed: a Node a class (YOLOv2) or a weight a class (YOLOv8). May be null.
-  const void* table;
-
-  bool darknet_layout, rescore, predicts_sqrt, softmax, use_l1;
-  int32_t reg_max, top_k, top_k2;
-  int64_t prior_images;
-  float lambda_coord, lambda_box, lambda_obj, lambda_noobj, lambda_class, lambda_distance, lambda_prior;
-  float ignore_threshold, truth_threshold, tree_threshold, anchor_threshold;
-  float iou_ratio, label_smoothing, obj_pos_weight, class_pos_weight, focal_gamma, focal_alpha;
-  float alpha, beta, widen_below, widen_to, center_radius, iou_cost;
+  Rule rule;
+  int32_t box_channels = 4;
+  const Node* tree = nullptr;
+  float tree_threshold = 0.0f;
 };
 
 }  // namespace yf

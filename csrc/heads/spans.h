@@ -11,29 +11,22 @@ namespace yf {
 struct Span {
   Place place;    // of the first box
   int32_t count;  // of boxes
-  int32_t cell;   // the first one's number in its grid
   int64_t box;    // the first one's number in the batch
 };
 
-YF_INLINE int64_t box_number(const Head& head, Place place) {
-  const Level& level = head.levels[place.level];
-  return int64_t{place.image} * head.boxes + level.first_box +
-         (place.anchor * level.rows + place.row) * level.columns + place.column;
-}
-
 class Spans {
  public:
-  // A span crosses rows only where all of `views` allow it. YOLOv1's spans stand for all boxes of their
-  // cells.
-  Spans(const Head& head, std::initializer_list<const Views*> views) {
+  // A span crosses rows only where all of `views` allow it. With `by_cell`, a span stands for all boxes of
+  // its cells.
+  Spans(const Head& head, std::initializer_list<const Views*> views, bool by_cell = false) {
     for (int i = 0; i < head.level_count; ++i) {
       const Level& level = head.levels[i];
       bool flat = true;
       for (const Views* each : views) flat &= !each || each->is_flat(head, i);
       run_[i] = flat ? level.rows * level.columns : level.columns;
-      pieces_[i] = static_cast<int32_t>(ceil_div(run_[i], kTaskElements));
+      pieces_[i] = static_cast<int32_t>(ceil_div(run_[i], kTaskBoxes));
       runs_[i] = flat ? 1 : level.rows;
-      first_[i + 1] = first_[i] + (head.kind == Kind::kV1 ? 1 : level.anchors) * runs_[i] * pieces_[i];
+      first_[i + 1] = first_[i] + (by_cell ? 1 : level.anchors) * runs_[i] * pieces_[i];
     }
     per_image_ = first_[head.level_count];
     count_ = int64_t{head.batch} * per_image_;
@@ -42,8 +35,11 @@ class Spans {
 
   int64_t count() const { return count_; }
 
-  // A span's time, given that of a box.
+  // A span's time in nanoseconds, given that of a box.
   int64_t cost(double nanoseconds) const { return static_cast<int64_t>(nanoseconds * boxes_each_) + 1; }
+
+  // Each span's share of something that the batch has `count` of.
+  int64_t share_of(int64_t count) const { return count / max(count_, int64_t{1}); }
 
   YF_INLINE Span at(const Head& head, int64_t task) const {
     const auto image = static_cast<int32_t>(task / per_image_);
@@ -51,10 +47,15 @@ class Spans {
     int i = 0;
     while (rest >= first_[i + 1]) ++i;
     rest -= first_[i];
-    const int32_t run = rest / pieces_[i], start = rest % pieces_[i] * kTaskElements;
-    const int32_t cell = run % runs_[i] * run_[i] + start, columns = head.levels[i].columns;
-    const Place place{image, i, run / runs_[i], cell / columns, cell % columns};
-    return {place, min(run_[i] - start, kTaskElements), cell, box_number(head, place)};
+    // Divisions are slow on a GPU, and most spans need neither of these two.
+    const Level& level = head.levels[i];
+    const int32_t run = rest < pieces_[i] ? 0 : rest / pieces_[i],
+                  anchor = runs_[i] == 1 ? run : run / runs_[i];
+    const int32_t start = (rest - run * pieces_[i]) * kTaskBoxes,
+                  cell = (run - anchor * runs_[i]) * run_[i] + start;
+    const int32_t row = cell / level.columns;
+    const Place place{image, i, anchor, row, cell - row * level.columns};
+    return {place, min(run_[i] - start, kTaskBoxes), head.box_in_batch(place)};
   }
 
  private:

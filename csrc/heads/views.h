@@ -1,14 +1,30 @@
 // Where a head's numbers lie in its tensors, whatever their layout and strides.
 #pragma once
 
-#include <vector>
-
 #include "heads/head.h"
 #include "platform/team.h"
 
 namespace yf {
 
-// A line of cells, one a lane, and the way from each to its next channel.
+// Some cells, one per lane, each with a first channel of its own.
+struct PickedCursor {
+  Data data;
+  int64_t offset, channel;
+  Offsets lanes;
+
+  YF_INLINE Floats load(int64_t at, Mask mask) const {
+    return yf::load(data, offset + at * channel, lanes, mask);
+  }
+  YF_INLINE void store(int64_t at, Mask mask, Floats x) const {
+    yf::store(data, offset + at * channel, lanes, mask, x);
+  }
+  template <int kCount>
+  YF_INLINE void load_batch(int64_t first, Mask mask, Floats (&x)[kCount]) const {
+    yf::load_batch(data, offset + first * channel, lanes, channel, mask, x);
+  }
+};
+
+// A line of cells, one per lane, and the way from each to its next channel.
 struct Cursor {
   Data data;
   int64_t offset, step, channel, anchor = 0;
@@ -19,15 +35,14 @@ struct Cursor {
   YF_INLINE void store(int64_t at, Mask mask, Floats x) const {
     yf::store(data, offset + at * channel, step, mask, x);
   }
-
-  // Each lane has a channel of its own.
-  YF_INLINE Floats load_picked(Ints at, Mask mask) const {
-    return load_scattered(data, mask,
-                          [&](int lane) { return offset + lane * step + own(at, lane) * channel; });
+  template <int kCount>
+  YF_INLINE void load_batch(int64_t first, Mask mask, Floats (&x)[kCount]) const {
+    yf::load_batch(data, offset + first * channel, step, channel, mask, x);
   }
-  YF_INLINE void store_picked(Ints at, Mask mask, Floats x) const {
-    each_lane(mask,
-              [&](int lane) { put(data, offset + lane * step + own(at, lane) * channel, own(x, lane)); });
+
+  // Lane i has cell cells[i], from channel channels[i] on.
+  YF_INLINE PickedCursor picked(Ints cells, Ints channels = splat(0)) const {
+    return {data, offset, channel, lane_offsets(cells, step, channels, channel)};
   }
 
   // Starts to fetch all these channels of all these cells.
@@ -57,12 +72,10 @@ struct Cursor {
 
   // Zeroes all these channels of all these cells.
   YF_INLINE void clear(int32_t cells, int64_t channels) const {
-    if ((channel == 1 && step == channels) || (step == 1 && channel == cells)) {
-      yf::clear(data, offset, cells * channels);
-    } else if (step == 1) {
-      for (int64_t at = 0; at < channels; ++at) yf::clear(data, offset + at * channel, cells);
-    } else if (channel == 1) {
-      for (int32_t i = 0; i < cells; ++i) yf::clear(data, offset + i * step, channels);
+    const bool is_one_run = (channel == 1 && step == channels) || (step == 1 && channel == cells);
+    if (step == 1 || channel == 1) {
+      const int64_t length = is_one_run ? cells * channels : step == 1 ? cells : channels;
+      yf::clear(data, offset, length, is_one_run ? 1 : step == 1 ? channels : cells, step * channel);
     } else {
       for (int64_t at = 0; at < channels; ++at) {
         for (int32_t i = 0; i < cells; i += kLanes) moved(i).store(at, first_lanes(cells - i), splat(0.0f));
@@ -81,51 +94,99 @@ struct Cursor {
 
   // The cell of one lane, with the lanes running along its channels.
   YF_INLINE Cursor turned(int lane) const { return {data, offset + lane * step, channel, channel}; }
-
-  // The cell of one lane, in every lane.
-  YF_INLINE Cursor pinned(int lane) const { return {data, offset + lane * step, 0, channel}; }
 };
 
-// A predicted box.
-struct Place {
-  int32_t image, level, anchor, row, column;
+// One cell in every lane, whatever the mask. It uses no other lane, so on a GPU each thread may have its own.
+struct OneCell {
+  Cursor at;
+
+  YF_INLINE Floats load(int64_t channel, Mask) const {
+    return splat(get(at.data, at.offset + channel * at.channel));
+  }
+  template <int kCount>
+  YF_INLINE void load_batch(int64_t first, Mask, Floats (&x)[kCount]) const {
+    if constexpr (sizeof(Floats) == sizeof(float)) {
+      yf::load_batch(at.data, at.offset + first * at.channel, int64_t{0}, at.channel, first_lanes(kLanes), x);
+    } else {
+      for (int i = 0; i < kCount; ++i) x[i] = load(first + i, Mask{});
+    }
+  }
+  YF_INLINE OneCell moved(int64_t cells, int64_t channels) const { return {at.moved(cells, channels)}; }
 };
 
-// Box channels are x, y, w and h, or YOLOv8's bins by side. YOLOv8 has no objectness.
-enum class Part { kBox, kObjectness, kClasses };
+// The first `count` channels of a line (any of the three above), for one pass over them or several. If there
+// are kHeld or more, so many are loaded at once and kept in registers.
+template <class Line>
+class Channels {
+ public:
+  static constexpr int kHeld = 16;
+
+  YF_INLINE Channels(const Line& line, int32_t count, Mask mask) : line_(line), count_(count), mask_(mask) {
+    if (count >= kHeld) line.load_batch(0, mask, held_);
+  }
+
+  // Calls visit(channel, values), in order.
+  template <class Visit>
+  YF_INLINE void each(Visit visit) const {
+    if (count_ >= kHeld) {
+      YF_UNROLL
+      for (int32_t i = 0; i < kHeld; ++i) visit(i, held_[i]);
+    }
+    YF_NO_UNROLL
+    for (int32_t i = count_ >= kHeld ? kHeld : 0; i < count_; ++i) visit(i, line_.load(i, mask_));
+  }
+
+ private:
+  const Line& line_;
+  int32_t count_;
+  Mask mask_;
+  Floats held_[kHeld] = {};
+};
+
+// What a predicted box is made of. Box channels are x, y, w and h, or distances to the sides. kExtra and
+// kSecondExtra are what a task adds, such as an angle or keypoints.
+enum class Part { kBox, kObjectness, kClasses, kExtra, kSecondExtra };
 
 struct View {
   Data data;
   int64_t first, image, anchor, row, column, channel;
 };
 
-// One view a level; but YOLOv1 and v8, whose parts lie apart, have one a Part.
 struct Views {
+  enum class Layout {
+    kByLevel,  // a view for each level, whose channels are the box's four, objectness and the classes
+    kByPart,   // a view for each Part of the only level
+    kByPoint,  // a view for each Part, whose columns run through the points of all levels
+  };
+
+  Layout layout;
   View of[kMaxLevels];
+
+  YF_SHARED const View& of_part(Part part) const { return of[static_cast<int>(part)]; }
 
   // The lanes run along the row. Where `is_flat`, they go on into the next rows.
   YF_INLINE Cursor at(const Head& head, Part part, Place place) const {
-    const bool by_part = head.kind == Kind::kV1 || head.kind == Kind::kV8;
-    const View& view = of[by_part ? static_cast<int>(part) : place.level];
+    const View& view = of[layout == Layout::kByLevel ? place.level : static_cast<int>(part)];
     int64_t offset = view.first + place.image * view.image + place.anchor * view.anchor +
                      place.row * view.row + place.column * view.column;
-    if (head.kind == Kind::kV8) {
+    if (layout == Layout::kByPoint) {
       const Level& level = head.levels[place.level];
       offset += (level.first_box + place.row * level.columns) * view.column;
-    } else if (!by_part && part != Part::kBox) {
+    } else if (layout == Layout::kByLevel && part != Part::kBox) {
       offset += (part == Part::kObjectness ? 4 : 5) * view.channel;
     }
     return {view.data, offset, view.column, view.channel, view.anchor};
   }
 
   bool is_flat(const Head& head, int level) const {
-    return head.kind == Kind::kV8 || of[level].row == head.levels[level].columns * of[level].column;
+    return layout == Layout::kByPoint || of[level].row == head.levels[level].columns * of[level].column;
   }
 };
 
-// A prediction or its gradient; or YOLOv1's encoding, which has the same layout.
-Views view_prediction(const Head& head, const std::vector<Tensor>& tensors);
+// For each level, [N, A(5 + C), H, W], or with `channels_last` [N, H, W, A(5 + C)].
+Views view_levels(const Head& head, const Tensors& tensors, bool channels_last = false);
 
-Views view_encoding(const Head& head, const std::vector<Tensor>& tensors);
+// Of [N, channels, A].
+View view_points(const Tensor& tensor);
 
 }  // namespace yf

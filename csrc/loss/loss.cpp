@@ -1,3 +1,5 @@
+// What every head's loss shares: setting up a pass, and turning the forward pass's sums into the results.
+#include "heads/registry.h"
 #include "loss/passes.h"
 
 namespace yf {
@@ -8,90 +10,113 @@ T* address(const MaybeTensor& tensor) {
   return tensor ? tensor->as<T>() : nullptr;
 }
 
-template <class P>
-void run_head(P& pass) {
-  switch (pass.head.kind) {
-    case Kind::kV1:
-      return v1_loss(pass);
-    case Kind::kV2:
-    case Kind::kV3:
-      return anchored_loss(pass);
-    case Kind::kV5:
-      return v5_loss(pass);
-    case Kind::kV8:
-      return v8_loss(pass);
-    case Kind::kX:
-      return yolox_loss(pass);
-  }
-}
-
 size_t bytes_of(const Tensor& dense) { return dense.elements() * item_size(dense.data.type); }
 
 bool has_bad_row(const int32_t* status) { return status && Device::peek(status + kBadRow); }
 
+template <class AHead>
+Call call_of(Device& device, const Plan& plan, const AHead& head, const Tensors& pred, const Tensors& targets,
+             const MaybeTensor& seen, const MaybeTensor& saved) {
+  return {device,
+          pred,
+          head.view(pred),
+          targets,
+          plan.encoded,
+          plan.scale,
+          address<int64_t>(seen),
+          address<int32_t>(saved),
+          AHead::kNormalized};
+}
+
+struct Results {
+  float *loss, *terms;
+  int64_t term_count;
+  int64_t* dropped;
+};
+
+template <int kTerms>
+void finish(const Forward<kTerms>& pass, const Results& results) {
+  int32_t* normalizer_out = pass.normalized ? pass.saved : nullptr;
+  const int32_t* status = pass.status;
+  const double scale = pass.scale;
+  pass.device.template total<kTerms + 1>(
+      pass.parts, pass.part_count, YF_TASK(const double* totals) {
+        const float normalizer = max(static_cast<float>(totals[kTerms]), 1.0f);
+        const double factor = status && status[kBadRow] ? kNaN : scale / normalizer;
+        double sum = 0;
+        for (int term = 0; term < kTerms; ++term) {
+          sum += totals[term] * factor;
+          if (term < results.term_count) results.terms[term] = static_cast<float>(totals[term] * factor);
+        }
+        *results.loss = static_cast<float>(sum);
+        if (results.dropped) *results.dropped = status ? status[kDropped] : 0;
+        if (normalizer_out) *normalizer_out = to_bits(normalizer);
+      });
+}
+
+// A GPU cannot raise for a bad row, so its results become NaN.
+void spoil_if_bad(Device& device, const int32_t* status, const Tensor& dense) {
+  constexpr int64_t kTasks = 128;
+  float* values = dense.as<float>();
+  const int64_t count = dense.elements();
+  device.each(
+      kTasks, 1, YF_TASK(int64_t first) {
+        if (!status[kBadRow]) return;
+        for (int64_t i = first; i < count; i += kTasks) values[i] = kNaN;
+      });
+}
+
 }  // namespace
 
-bool loss_forward(const Context& context, const Head& head, const Tensors& pred, const Tensors& targets,
+bool loss_forward(const Context& context, const Plan& plan, const Tensors& pred, const Tensors& targets,
                   const MaybeTensor& seen, const Tensor& loss, const MaybeTensor& terms,
                   const MaybeTensor& dropped, const MaybeTensor& saved) {
   Device device(context);
-  Forward pass{
-      {device, head, view_prediction(head, pred), targets, address<int64_t>(seen), address<int32_t>(saved)}};
-  run_head(pass);
-
-  float *loss_out = loss.as<float>(), *terms_out = address<float>(terms);
-  int64_t* dropped_out = address<int64_t>(dropped);
-  int32_t* divisor_out = pass.divides() ? pass.saved : nullptr;
-  const int32_t* status = pass.status;
-  const double scale = head.scale;
-  device.total<kSums>(
-      pass.parts, pass.tasks, YF_TASK(const double* totals) {
-        const float divisor = max(static_cast<float>(totals[kShare]), 1.0f);
-        const double factor = status && status[kBadRow] ? kNaN : scale / divisor;
-        double sum = 0;
-        for (int term = 0; term < kShare; ++term) {
-          sum += totals[term] * factor;
-          if (terms_out) terms_out[term] = static_cast<float>(totals[term] * factor);
-        }
-        *loss_out = static_cast<float>(sum);
-        if (dropped_out) *dropped_out = status ? status[kDropped] : 0;
-        if (divisor_out) *divisor_out = to_bits(divisor);
-      });
-  return has_bad_row(status);
+  const Results results{loss.as<float>(), address<float>(terms), terms ? terms->size[0] : 0,
+                        address<int64_t>(dropped)};
+  const auto run = [&](const auto& head) {
+    Forward<std::decay_t<decltype(head)>::kTerms> pass{
+        call_of(device, plan, head, pred, targets, seen, saved)};
+    head.loss(pass);
+    finish(pass, results);
+    return pass.status;
+  };
+  return has_bad_row(std::visit(run, plan.head));
 }
 
-void loss_backward(const Context& context, const Head& head, const Tensors& pred, const Tensors& targets,
+void loss_backward(const Context& context, const Plan& plan, const Tensors& pred, const Tensors& targets,
                    const MaybeTensor& seen, const MaybeTensor& saved, const MaybeTensor& grad_loss,
                    const MaybeTensor& grad_terms, const Tensors& grads) {
   Device device(context);
   for (const Tensor& grad : grads) device.prepare(grad.data.address, bytes_of(grad));
-  const Views grad_views = view_prediction(head, grads);
   const Upstream upstream{address<float>(grad_loss), address<float>(grad_terms),
-                          grad_terms ? grad_terms->stride[0] : 0};
-  Backward pass{
-      {device, head, view_prediction(head, pred), targets, address<int64_t>(seen), address<int32_t>(saved)},
-      &grad_views,
-      upstream};
-  run_head(pass);
+                          grad_terms ? grad_terms->size[0] : 0, grad_terms ? grad_terms->stride[0] : 0};
+  const auto run = [&](const auto& head) {
+    const Views views = head.view(grads);
+    Backward<std::decay_t<decltype(head)>::kTerms> pass{
+        call_of(device, plan, head, pred, targets, seen, saved), &views, grads, upstream};
+    head.loss(pass);
+  };
+  std::visit(run, plan.head);
 }
 
-bool encode(const Context& context, const Head& head, const Tensor& rows, const Tensors& encoded) {
+bool encode(const Context& context, const Plan& plan, const Tensor& rows, const Tensors& encoded) {
   Device device(context);
   for (const Tensor& tensor : encoded) device.prepare(tensor.data.address, bytes_of(tensor));
   for (const Tensor& tensor : encoded) device.fill(tensor.data.address, 0, bytes_of(tensor));
-  const auto write = head.kind == Kind::kV1 ? v1_encode : anchored_encode;
-  const int32_t* status = write(device, head, rows, view_encoding(head, encoded));
+  const int32_t* status =
+      std::visit([&](const auto& head) { return head.encode(device, rows, encoded); }, plan.head);
+  for (const Tensor& tensor : encoded) spoil_if_bad(device, status, tensor);
+  return has_bad_row(status);
+}
 
-  constexpr int64_t kSpoilers = 128;
-  for (const Tensor& tensor : encoded) {
-    float* values = tensor.as<float>();
-    const int64_t count = tensor.elements();
-    device.each(
-        kSpoilers, 1, YF_TASK(int64_t first) {
-          if (!status[kBadRow]) return;
-          for (int64_t i = first; i < count; i += kSpoilers) values[i] = kNaN;
-        });
-  }
+bool assign(const Context& context, const Plan& plan, const Tensors& pred, const Tensors& targets,
+            const Tensor& matches, const Tensor& weights) {
+  Device device(context);
+  const AssignResults results{matches.as<int64_t>(), weights.as<float>()};
+  const int32_t* status =
+      std::visit([&](const auto& head) { return head.assign(device, pred, targets, results); }, plan.head);
+  spoil_if_bad(device, status, weights);
   return has_bad_row(status);
 }
 

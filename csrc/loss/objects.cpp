@@ -7,19 +7,19 @@ Objects read_objects(Device& device, const Head& head, const Tensor& rows) {
   return read_objects(device, head, rows, status, 0, YF_TASK(const Objects&, int32_t, const Object&){});
 }
 
-Groups group_by_image(Device& device, const Objects& objects, const Census& census) {
+Groups group_by_image(Device& device, const Objects& objects, const ImageCounts& image_counts) {
   const int64_t total = objects.count;
-  int32_t* memory = device.scratch<int32_t>(6 * total + census.batch);
-  const Groups groups{{census.tallies, memory + 6 * total, 0, total, reinterpret_cast<float*>(memory)},
+  int32_t* memory = device.scratch<int32_t>(6 * total + image_counts.batch);
+  const Groups groups{{image_counts.words, memory + 6 * total, 0, total, reinterpret_cast<float*>(memory)},
                       memory + 4 * total,
                       memory + 5 * total};
   device.teams(
-      census.batch, 20 + 5 * total / max(census.batch, 1), YF_TASK(int64_t task) {
+      image_counts.batch, 20 + 5 * total / max(image_counts.batch, 1), YF_TASK(int64_t task) {
         const auto image = static_cast<int32_t>(task);
-        int32_t next = BoxLists::reserve(census.tally(3), groups.counts[image]);
+        int32_t next = BoxLists::reserve(image_counts.places_given(), groups.counts[image]);
         if (is_leader()) groups.begins[image] = next;
-        const int32_t end = census.tally(2)[image];
-        for (int32_t row = objects.count - census.tally(1)[image]; row < end; row += kLanes) {
+        const int32_t end = image_counts.row_ends()[image];
+        for (int32_t row = objects.count - image_counts.rows_from_first()[image]; row < end; row += kLanes) {
           const Mask mask = first_lanes(end - row), ours = mask & (load(objects.image + row, mask) == image);
           const uint32_t bits = lane_bits(ours);
           if (!bits) continue;
@@ -33,6 +33,16 @@ Groups group_by_image(Device& device, const Objects& objects, const Census& cens
         }
       });
   return groups;
+}
+
+std::pair<Objects, Groups> read_groups(Device& device, const Head& head, const Tensor& rows, int32_t* status,
+                                       int32_t* counts) {
+  const ImageCounts image_counts{counts, head.batch};
+  const Objects objects = read_objects(
+      device, head, rows, status, 0, YF_TASK(const Objects& all, int32_t row, const Object& object) {
+        image_counts.note(all, row, object);
+      });
+  return {objects, group_by_image(device, objects, image_counts)};
 }
 
 }  // namespace yf

@@ -148,21 +148,28 @@ struct Groups : BoxLists {
 };
 
 // What grouping needs to know of each image: how many objects it has, and between which rows.
-struct Census {
-  int32_t* tallies;  // zeroed: [3][batch], and one more for the places given out
+struct ImageCounts {
+  int32_t* words;  // zeroed
   int32_t batch;
 
   static int64_t size(const Head& head) { return 3 * int64_t{head.batch} + 1; }
 
-  YF_INLINE int32_t* tally(int64_t which) const { return tallies + which * batch; }
+  YF_INLINE int32_t* objects() const { return words; }
+  YF_INLINE int32_t* rows_from_first() const { return words + batch; }  // to the end of all rows
+  YF_INLINE int32_t* row_ends() const { return words + 2 * int64_t{batch}; }
+  YF_INLINE int32_t* places_given() const { return words + 3 * int64_t{batch}; }
 
-  YF_INLINE void note(const Objects& objects, int32_t row, const Object& object) const {
-    atomic_add(tally(0) + object.image, 1);
-    atomic_max(tally(1) + object.image, objects.count - row);
-    atomic_max(tally(2) + object.image, row + 1);
+  YF_INLINE void note(const Objects& all, int32_t row, const Object& object) const {
+    atomic_add(objects() + object.image, 1);
+    atomic_max(rows_from_first() + object.image, all.count - row);
+    atomic_max(row_ends() + object.image, row + 1);
   }
 };
 
-Groups group_by_image(Device& device, const Objects& objects, const Census& census);
+Groups group_by_image(Device& device, const Objects& objects, const ImageCounts& image_counts);
+
+// read_objects and group_by_image. `counts` is zeroed memory for ImageCounts.
+std::pair<Objects, Groups> read_groups(Device& device, const Head& head, const Tensor& rows, int32_t* status,
+                                       int32_t* counts);
 
 }  // namespace yf

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "heads/head.h"
+#include "heads/plan.h"
 #include "platform/tensor.h"
 
 namespace yf::nms {
@@ -30,7 +30,7 @@ int64_t keep_list(const Context& context, const Tensor& boxes, const Tensor& sco
 void multiclass(const Context& context, const Tensor& boxes, const Tensor& scores, const Options& options,
                 const Detections& found);
 
-void detect(const Context& context, const Head& head, const std::vector<Tensor>& pred, const Options& options,
+void detect(const Context& context, const Plan& plan, const std::vector<Tensor>& pred, const Options& options,
             const Detections& found);
 
 }  // namespace yf::nms

@@ -2,26 +2,29 @@
 // logits, and a box is decoded only when suppression reaches it.
 #pragma once
 
-#include "heads/coding.h"
+#include "heads/registry.h"
 #include "nms/tree.h"
 
 namespace yf::nms {
 
 class HeadSource {
+  using Rule = Scoring::Rule;
+
  public:
-  HeadSource(const Head& head, const std::vector<Tensor>& pred, const Node* tree, const Options& options)
-      : head_(head),
-        views_(view_prediction(head, pred)),
-        tree_(tree),
-        // YOLOv1's outputs have no bounds, and under a negative threshold even a logit of -inf passes.
-        gated_(head.kind != Kind::kV1 && options.score_threshold >= 0.0f) {
-    for (int level = 0; level < head.level_count; ++level) flat_[level] = views_.is_flat(head, level);
+  HeadSource(Device& device, const Plan& plan, const Tensors& pred, const Options& options)
+      : any_head_(plan.head),
+        head_(std::visit([](const Head& head) { return head; }, plan.head)),
+        views_(std::visit([&](const auto& head) { return head.view(pred); }, plan.head)),
+        scoring_(std::visit([&](const auto& head) { return head.scoring(device); }, plan.head)),
+        // Raw outputs have no bounds, and under a negative threshold even a logit of -inf passes.
+        gated_(scoring_.rule != Rule::kRawProduct && options.score_threshold >= 0.0f) {
+    for (int level = 0; level < head_.level_count; ++level) flat_[level] = views_.is_flat(head_, level);
   }
 
   YF_SHARED int32_t boxes() const { return head_.boxes; }
   YF_SHARED int32_t classes() const { return head_.num_classes; }
 
-  YF_INLINE bool gate_is_classes() const { return head_.kind == Kind::kV8; }
+  YF_INLINE bool gate_is_classes() const { return scoring_.rule == Rule::kClassLogits; }
   YF_INLINE Floats score_of_gate(Floats logits) const { return sigmoid(logits); }
 
   // The logit of the bar, less a margin for the rounding on both sides.
@@ -42,7 +45,7 @@ class HeadSource {
   }
 
   YF_INLINE bool classes_stand_alone() const {
-    return gated_ && !tree_ && !head_.softmax && !is_objectness_alone();
+    return gated_ && (scoring_.rule == Rule::kClassLogits || scoring_.rule == Rule::kLogistic);
   }
 
   YF_INLINE Gate class_outputs(int64_t image, int32_t box) const {
@@ -56,17 +59,17 @@ class HeadSource {
     const Cursor at = views_.at(head_, Part::kClasses, place);
     const ClassRow row{at.data, at.offset, at.channel, classes()};
     const int32_t id = box * classes();
-    if (head_.kind == Kind::kV1) return rate_v1(place, row, box, multi_label, sink);
+    if (scoring_.rule == Rule::kRawProduct) return score_raw(place, row, box, multi_label, sink);
 
     const float objectness = gate_is_classes() ? 1.0f : sigmoid(raw_objectness(place));
     if (!(objectness > sink.bar(id))) return;
-    if (is_objectness_alone()) return offer_one(sink, objectness, id);
-    if (tree_) {
-      const Tree tree(tree_, row);
+    if (scoring_.rule == Rule::kObjectnessOnly) return offer_one(sink, objectness, id);
+    if (scoring_.rule == Rule::kTree) {
+      const Tree tree(scoring_.tree, row);
       if (multi_label) return tree.offer_all(objectness, id, sink);
-      return offer_one(sink, objectness, id + tree.descend(head_.tree_threshold));
+      return offer_one(sink, objectness, id + tree.descend(scoring_.tree_threshold));
     }
-    if (head_.softmax) {
+    if (scoring_.rule == Rule::kSoftmax) {
       const HeldRow held(row);
       const Softmax softmax(held);
       return rate_classes(
@@ -80,15 +83,8 @@ class HeadSource {
   YF_INLINE Box box(int64_t image, int32_t index) const {
     const Place place = place_of(image, index);
     const OneCell at{views_.at(head_, Part::kBox, place)};
-    const Cells cell{splat(to_float(place.column)), splat(to_float(place.row))};
-    const float stride = head_.levels[place.level].stride;
-    if (head_.kind == Kind::kV8) {
-      const auto edge = [&](int side) {
-        return mine(v8_edge(cell, side, v8_distance(head_, at, side, Mask{}).mean)) * stride;
-      };
-      return {edge(0), edge(1), edge(2), edge(3)};
-    }
-    const Rectangles box = to_rectangles(decode(place, cell, stride, load_code(at, Mask{})));
+    const Rectangles box =
+        visit_in_kernel(any_head_, [&](const auto& head) { return head.decode(at, place); });
     return {mine(box.x.low), mine(box.y.low), mine(box.x.high), mine(box.y.high)};
   }
 
@@ -101,34 +97,18 @@ class HeadSource {
 
   YF_INLINE void prefetch_box(int64_t image, int32_t index) const {
     if (fits_cache()) return;
-    views_.at(head_, Part::kBox, place_of(image, index)).prefetch(1, 4 * max(head_.reg_max, 1));
+    views_.at(head_, Part::kBox, place_of(image, index)).prefetch(1, scoring_.box_channels);
   }
 
  private:
-  // A cursor that gives one cell to all lanes, whatever the mask.
-  struct OneCell {
-    Cursor at;
-
-    YF_INLINE Floats load(int64_t channel, Mask) const {
-      return splat(get(at.data, at.offset + channel * at.channel));
-    }
-    YF_INLINE OneCell moved(int64_t cells, int64_t channels) const { return {at.moved(cells, channels)}; }
-  };
-
   YF_INLINE bool fits_cache() const {
-    return 1.0f * head_.batch * boxes() * (4.0f * head_.reg_max + 5 + classes()) < 1 << 17;
+    return 1.0f * head_.batch * boxes() * (scoring_.box_channels + 1.0f + classes()) < 1 << 17;
   }
-
-  YF_INLINE bool is_objectness_alone() const { return head_.kind == Kind::kV5 && classes() == 1; }
 
   YF_INLINE static float mine(Floats x) { return from_bits(own(to_bits(x), 0)); }
 
   YF_INLINE Place place_of(int64_t image, int32_t box) const {
-    int32_t number = head_.level_count - 1;
-    while (box < head_.levels[number].first_box) --number;
-    const Level& level = head_.levels[number];
-    const int32_t rest = box - level.first_box, line = rest / level.columns;
-    return {static_cast<int32_t>(image), number, line / level.rows, line % level.rows, rest % level.columns};
+    return head_.place_of(static_cast<int32_t>(image), box);
   }
 
   YF_INLINE float raw_objectness(Place place) const {
@@ -136,19 +116,10 @@ class HeadSource {
     return get(at.data, at.offset);
   }
 
-  // In pixels.
-  YF_INLINE Centred decode(Place place, const Cells& cell, float stride, const Code& code) const {
-    if (head_.kind == Kind::kV1) return in_pixels(head_, v1_box(head_, cell, code));
-    if (head_.kind == Kind::kX) return yolox_box(stride, cell, code);
-    if (head_.kind != Kind::kV5)
-      return in_pixels(head_, anchored_box(head_, place, cell, with_offsets(code)));
-    const Centred box = v5_box(anchor_size(head_, place.level, place.anchor), code);
-    return {(cell.column + box.x) * stride, (cell.row + box.y) * stride, box.w, box.h};
-  }
-
   // With one label a box, only a cell's most confident box competes, under the highest class output.
   template <class Sink>
-  YF_INLINE void rate_v1(Place place, const ClassRow& row, int32_t box, bool multi_label, Sink& sink) const {
+  YF_INLINE void score_raw(Place place, const ClassRow& row, int32_t box, bool multi_label,
+                           Sink& sink) const {
     const float confidence = raw_objectness(place);
     if (multi_label)
       return rate_classes(
@@ -163,9 +134,10 @@ class HeadSource {
     offer_one(sink, confidence * row.of(label), box * classes() + label);
   }
 
+  AnyHead any_head_;
   Head head_;
   Views views_;
-  const Node* tree_;
+  Scoring scoring_;
   bool gated_;
   bool flat_[kMaxLevels] = {};
 };

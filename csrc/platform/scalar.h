@@ -11,10 +11,14 @@
 #define YF_INLINE __device__ __forceinline__
 #define YF_SHARED __host__ __device__ __forceinline__
 #define YF_TASK [=] __device__
+#define YF_UNROLL _Pragma("unroll")
+#define YF_NO_UNROLL _Pragma("unroll 1")
 #else
 #define YF_INLINE inline __attribute__((always_inline))  // runs in kernels
 #define YF_SHARED YF_INLINE                              // runs in kernels and in the code that launches them
 #define YF_TASK [=]                                      // opens a lambda that a Device runs
+#define YF_UNROLL _Pragma("GCC unroll 16")
+#define YF_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
 namespace yf {

@@ -17,8 +17,6 @@ from yolo_fast.transfers import to_device
 
 Tensors = Sequence[Tensor]
 
-_KERNEL_TERMS = ("box", "objectness", "class", "distance")  # as the kernels write them
-
 _MAX_CHECKED = 1024
 _checked: dict[tuple[Any, ...], Plan] = {}  # by everything that check_arguments looks at
 
@@ -39,11 +37,9 @@ def forward(
     kernels = backends.kernels(backend, device, "yolo_loss", spec)
     if kernels.name != "cpu":
         targets = stage(targets, plan, device, check=True)
-    loss, terms, dropped, saved = _results(first, len(_KERNEL_TERMS), plan.saved, complete)
+    loss, terms, dropped, saved = _results(first, plan.terms, plan.saved, complete)
     if kernels.run("loss_forward", plan, pred, targets, seen, loss, terms, dropped, saved):
         check_rows(rows, plan.geometry.batch, plan.head)
-    if terms is not None:
-        terms = torch.stack([terms[_KERNEL_TERMS.index(name)] for name in plan.head.terms])
     return loss, terms, dropped, saved
 
 
@@ -65,8 +61,6 @@ def backward(
         _check_small("grad_loss", grad_loss, (), torch.float32, device)
     if grad_terms is not None:
         _check_small("grad_terms", grad_terms, (plan.terms,), torch.float32, device)
-        named = dict(zip(plan.head.terms, grad_terms, strict=True))
-        grad_terms = torch.stack([named.get(name, grad_terms.new_zeros(())) for name in _KERNEL_TERMS])
     if plan.saved:
         if saved is None or not saved.is_contiguous():
             raise ValueError("saved must be the last result of yolo_loss")

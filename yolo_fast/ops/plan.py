@@ -31,7 +31,7 @@ class Plan:
                 f"got {geometry.batch} of {geometry.boxes}"
             )
         self.head, self.geometry = head, geometry
-        self.packed: bytes | None = None
+        self.packed: object = None
         self.table = head.kernel_table()
         if self.table is not None and device.type == "cuda":
             self.pinned = PinnedTable(self.table, device)

@@ -143,10 +143,10 @@ void multiclass(const Context& context, const Tensor& boxes, const Tensor& score
   post_process(context, ScoreSource(boxes, scores), options, found);
 }
 
-void detect(const Context& context, const Head& head, const std::vector<Tensor>& pred, const Options& options,
+void detect(const Context& context, const Plan& plan, const std::vector<Tensor>& pred, const Options& options,
             const Detections& found) {
-  const Node* tree = head.kind == Kind::kV2 ? Device::upload<Node>(head.table, head.num_classes) : nullptr;
-  post_process(context, HeadSource(head, pred, tree, options), options, found);
+  Device device(context);
+  post_process(context, HeadSource(device, plan, pred, options), options, found);
 }
 
 }  // namespace yf::nms

@@ -126,11 +126,10 @@ void multiclass(const Context& context, const Tensor& boxes, const Tensor& score
   post_process(device, ScoreSource(boxes, scores), options, found);
 }
 
-void detect(const Context& context, const Head& head, const std::vector<Tensor>& pred, const Options& options,
+void detect(const Context& context, const Plan& plan, const std::vector<Tensor>& pred, const Options& options,
             const Detections& found) {
   Device device(context);
-  const Node* tree = head.kind == Kind::kV2 ? device.upload<Node>(head.table, head.num_classes) : nullptr;
-  post_process(device, HeadSource(head, pred, tree, options), options, found);
+  post_process(device, HeadSource(device, plan, pred, options), options, found);
 }
 
 }  // namespace yf::nms

@@ -11,8 +11,9 @@
 
 namespace yf {
 
-// A team's share of a streaming pass, in elements.
-constexpr int kTaskElements = 1024;
+// A team's task: so many predicted boxes, or so many elements of a streaming pass. A lane adds up its share
+// of a stream in float32, so fewer lanes get shorter tasks.
+constexpr int kTaskBoxes = 1024, kTaskElements = 1024 * kLanes;
 
 class Device {
  public:
@@ -36,11 +37,11 @@ class Device {
 
   // Where tasks find a Head's table. Null stays null.
   template <class T>
-  static const T* upload(const void* table, int64_t) {
-    return static_cast<const T*>(table);
+  static const T* upload(const T* table, int64_t) {
+    return table;
   }
 
-  // task(i) for every i below count, each on one lane. `cost` is a rough time a task, in nanoseconds.
+  // task(i) for every i below count, each on one lane. `cost` is the rough time of one task, in nanoseconds.
   template <class Task>
   void each(int64_t count, int64_t cost, const Task& task) {
     teams(count, cost, task);
@@ -54,6 +55,30 @@ class Device {
       for (int64_t i = begin; i < end; ++i) local(i);
     };
     run(count, cost, range, &task);
+  }
+
+  // The same on a whole block each, whose teams share out the work.
+  template <class Task>
+  void blocks(int64_t count, int64_t cost, const Task& task) {
+    teams(count, cost, task);
+  }
+
+  // teams() where earlier tasks have left the count, which is at most `limit`, in memory.
+  template <class Task>
+  void teams_up_to(const int32_t* count, int64_t, int64_t cost, const Task& task) {
+    teams(*count, cost, task);
+  }
+
+  // teams() for task(i, sums), which adds to kWidth zeroed Floats. Their sums go to rows of `parts`, at most
+  // one per task, for total(). Gives the number of rows.
+  template <int kWidth, class Task>
+  int64_t sum_teams(int64_t count, int64_t cost, float* parts, const Task& task) {
+    teams(count, cost, [=](int64_t i) {
+      Floats sums[kWidth] = {};
+      task(i, sums);
+      for (int k = 0; k < kWidth; ++k) parts[i * kWidth + k] = sum_lanes(sums[k]);
+    });
+    return count;
   }
 
   // finish(totals) on one lane, with the column sums of parts[count][kWidth], added in a fixed order.

@@ -8,6 +8,8 @@
 #include <immintrin.h>
 #endif
 
+#include <type_traits>
+
 #include "platform/scalar.h"
 
 namespace yf {
@@ -26,6 +28,13 @@ using Mask = Ints;  // what a comparison gives: -1 or 0
 
 constexpr uint32_t kAllLanes = (1u << kLanes) - 1;
 constexpr bool kPrefetches = true;
+
+// A block is a group of teams that share one task, and can pass values through YF_BLOCK_SHARED variables.
+// Here it is a single team.
+constexpr int kBlockTeams = 1;
+#define YF_BLOCK_SHARED
+YF_INLINE int team_index() { return 0; }
+YF_INLINE void sync_teams() {}
 
 YF_INLINE Floats splat(float x) { return x - Floats{}; }
 YF_INLINE Ints splat(int32_t x) { return x - Ints{}; }
@@ -261,14 +270,72 @@ YF_INLINE void store(Data data, int64_t offset, int64_t stride, Mask mask, Float
   detail::store_apart(data, offset, stride, lane_bits(mask), x);
 }
 
-// Lane i reads the element at offset_of(i), for layouts that have no one stride.
-template <class Offset>
-__attribute__((noinline)) Floats load_scattered(Data data, Mask mask, Offset offset_of) {
-  Floats x{};
-  for (uint32_t bits = lane_bits(mask); bits; bits &= bits - 1) {
-    x = select(lane_index() == lowest_bit(bits), get(data, offset_of(lowest_bit(bits))), x);
+// An offset for each lane, for elements that lie no one stride apart.
+struct Offsets {
+  int64_t of[kLanes];
+};
+
+// a * a_stride + b * b_stride
+YF_INLINE Offsets lane_offsets(Ints a, int64_t a_stride, Ints b, int64_t b_stride) {
+  Offsets offsets;
+  for (int i = 0; i < kLanes; ++i) offsets.of[i] = a[i] * a_stride + b[i] * b_stride;
+  return offsets;
+}
+
+namespace detail {
+
+template <class V, class T>
+YF_INLINE V load_each(const T* from, const Offsets& offsets, uint32_t bits) {
+  V x{};
+  if (bits == kAllLanes) {
+    for (int i = 0; i < kLanes; ++i) x[i] = from[offsets.of[i]];
+  } else {
+    for (; bits; bits &= bits - 1) x[lowest_bit(bits)] = from[offsets.of[lowest_bit(bits)]];
   }
   return x;
+}
+
+template <class V, class T>
+YF_INLINE void store_each(T* to, const Offsets& offsets, uint32_t bits, V x) {
+  for (; bits; bits &= bits - 1) to[offsets.of[lowest_bit(bits)]] = x[lowest_bit(bits)];
+}
+
+}  // namespace detail
+
+// These two take float32, float16 and bfloat16.
+__attribute__((noinline)) inline Floats load(Data data, int64_t offset, const Offsets& offsets, Mask mask) {
+  if (data.type == DType::kFloat32) {
+    return detail::load_each<Floats>(static_cast<const float*>(data.address) + offset, offsets,
+                                     lane_bits(mask));
+  }
+  const uint16_t* from = static_cast<const uint16_t*>(data.address) + offset;
+  return detail::widen(data.type, detail::load_each<detail::Halves>(from, offsets, lane_bits(mask)));
+}
+
+__attribute__((noinline)) inline void store(Data data, int64_t offset, const Offsets& offsets, Mask mask,
+                                            Floats x) {
+  if (data.type == DType::kFloat32) {
+    return detail::store_each(static_cast<float*>(data.address) + offset, offsets, lane_bits(mask), x);
+  }
+  uint16_t* to = static_cast<uint16_t*>(data.address) + offset;
+  detail::store_each(to, offsets, lane_bits(mask), detail::narrow(data.type, x));
+}
+
+// x[i] = load(data, offset + i * channel, lanes, mask), where `lanes` is a stride or Offsets. A GPU sends off
+// all these loads before it waits for the first.
+template <class Lanes, int kCount>
+YF_INLINE void load_batch(Data data, int64_t offset, const Lanes& lanes, int64_t channel, Mask mask,
+                          Floats (&x)[kCount]) {
+  if constexpr (std::is_integral_v<Lanes>) {
+    if (data.type == DType::kFloat32 && lanes == 1) {
+      const float* from = static_cast<const float*>(data.address) + offset;
+      YF_UNROLL
+      for (int i = 0; i < kCount; ++i) x[i] = load(from + i * channel, mask);
+      return;
+    }
+  }
+  YF_NO_UNROLL
+  for (int i = 0; i < kCount; ++i) x[i] = load(data, offset + i * channel, lanes, mask);
 }
 
 // Each set lane does action(lane) on its own, so the action cannot use what needs the whole team.
@@ -277,15 +344,29 @@ YF_INLINE void each_lane(Mask mask, Action action) {
   for (uint32_t bits = lane_bits(mask); bits; bits &= bits - 1) action(lowest_bit(bits));
 }
 
-// Within each_lane or load_scattered: that lane's value.
+// Within each_lane: that lane's value.
 template <class V>
 YF_INLINE auto own(V x, int lane) {
   return +x[lane];
 }
 
-// Zeroes consecutive elements. Lanes must sync before they write there again.
-YF_INLINE void clear(Data data, int64_t offset, int64_t count) {
-  memset(static_cast<char*>(data.address) + offset * item_size(data.type), 0, count * item_size(data.type));
+// Each set lane, lowest first, puts its value in cells[index] and gets what was there. No other team may use
+// those cells meanwhile.
+YF_INLINE Ints exchange_in_order(int32_t* cells, Ints index, Mask mask, Ints values) {
+  Ints earlier{};
+  each_lane(mask, [&](int lane) {
+    earlier = select(lane_index() == lane, cells[index[lane]], earlier);
+    cells[index[lane]] = values[lane];
+  });
+  return earlier;
+}
+
+// Zeroes `runs` runs of consecutive elements, `stride` apart. Lanes must sync before they write there again.
+YF_INLINE void clear(Data data, int64_t offset, int64_t length, int64_t runs, int64_t stride) {
+  const int64_t size = item_size(data.type);
+  for (int64_t run = 0; run < runs; ++run) {
+    memset(static_cast<char*>(data.address) + (offset + run * stride) * size, 0, length * size);
+  }
 }
 
 // Starts to fetch elements, which need not exist. AMD's prefetchers learn nothing from masked loads, so even
@@ -305,10 +386,13 @@ struct Wide {
 
 YF_INLINE bool can_be_wide(Data, int64_t) { return true; }
 
-YF_INLINE Wide load_wide(Data data, int64_t offset) {
+// How many Wides, one after the other in memory, a streaming pass loads before it uses the first.
+constexpr int kWidesAtOnce = 1;
+
+YF_INLINE void load_wides(Data data, int64_t offset, Wide (&x)[kWidesAtOnce]) {
   prefetch(data, offset + 1024, 1, 3 * kLanes + 1);
   const auto part = [&](int i) { return load(data, offset + i * kLanes, 1, splat(-1)); };
-  return {{part(0), part(1), part(2), part(3)}};
+  x[0] = {{part(0), part(1), part(2), part(3)}};
 }
 
 YF_INLINE void store_wide(Data data, int64_t offset, const Wide& x) {

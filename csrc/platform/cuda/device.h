@@ -9,8 +9,9 @@
 
 namespace yf {
 
-constexpr int kTaskElements = 64;  // short tasks, since a warp that waits for memory does nothing else
-constexpr int kBlockThreads = 128;
+// Short tasks, since a warp that waits for memory does nothing else.
+constexpr int kTaskBoxes = kLanes, kTaskElements = 8 * 4 * kLanes;
+constexpr int kBlockThreads = 128, kBlockWarps = kBlockThreads / kLanes;
 constexpr int kTotalThreads = 512;
 
 inline void check(cudaError_t status) {
@@ -28,26 +29,81 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   if (i < count) task(i);
 }
 
+template <class Task>
+__global__ void __launch_bounds__(kBlockTeams* kLanes, 4) run_blocks(const __grid_constant__ Task task) {
+  task(blockIdx.x);
+}
+
+template <class Task>
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    run_counted(const int32_t* count, const __grid_constant__ Task task) {
+  const int64_t first = int64_t{blockIdx.x} * kBlockWarps + team_index(), end = *count;
+  for (int64_t i = first; i < end; i += int64_t{gridDim.x} * kBlockWarps) task(i);
+}
+
+// Every lane gets the sums over each run of kRun lanes. The shuffles of all the sums overlap.
+template <int kRun = kLanes, class T, int kWidth>
+YF_INLINE void sum_over_lanes(T (&sums)[kWidth]) {
+  YF_UNROLL
+  for (int distance = kRun / 2; distance > 0; distance /= 2) {
+    T other[kWidth];
+    YF_UNROLL
+    for (int k = 0; k < kWidth; ++k) other[k] = __shfl_xor_sync(kAllLanes, sums[k], distance);
+    YF_UNROLL
+    for (int k = 0; k < kWidth; ++k) sums[k] += other[k];
+  }
+}
+
+// Thread 0 gets the sums over a block of kWarps, added in a fixed order.
+template <int kWarps, class T, int kWidth>
+YF_INLINE void sum_over_block(T (&sums)[kWidth]) {
+  __shared__ T of_warp[kWidth][kWarps];
+  sum_over_lanes(sums);
+  YF_UNROLL
+  for (int k = 0; k < kWidth; ++k) {
+    if (is_leader()) of_warp[k][team_index()] = sums[k];
+  }
+  __syncthreads();
+  if (team_index() > 0) return;
+  YF_UNROLL
+  for (int k = 0; k < kWidth; ++k) sums[k] = of_warp[k][lane_index() % kWarps];
+  sum_over_lanes<kWarps>(sums);
+}
+
+template <int kWidth, class Task>
+__global__ void __launch_bounds__(kBlockThreads, 2)
+    run_sums(int64_t count, float* parts, const __grid_constant__ Task task) {
+  const int64_t i = int64_t{blockIdx.x} * kBlockWarps + team_index();
+  float sums[kWidth] = {};
+  if (i < count) task(i, sums);
+  sum_over_block<kBlockWarps>(sums);
+  YF_UNROLL
+  for (int k = 0; k < kWidth; ++k) {
+    if (threadIdx.x == 0) parts[int64_t{blockIdx.x} * kWidth + k] = sums[k];
+  }
+}
+
+// Consumer cards are slow in float64, so four rows at a time are added in float32 first.
 template <int kWidth, class Finish>
 __global__ void __launch_bounds__(kTotalThreads)
     run_total(const float* parts, int64_t count, const __grid_constant__ Finish finish) {
-  __shared__ double of_warp[kTotalThreads / kLanes][kWidth];
   double totals[kWidth] = {};
-  for (int64_t i = threadIdx.x; i < count; i += kTotalThreads) {
-    for (int k = 0; k < kWidth; ++k) totals[k] += parts[i * kWidth + k];
-  }
-  for (int k = 0; k < kWidth; ++k) {
-    for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-      totals[k] += __shfl_xor_sync(kAllLanes, totals[k], distance);
+  for (int64_t i = threadIdx.x; i < count; i += 4 * kTotalThreads) {
+    float rows[4][kWidth];
+    YF_UNROLL
+    for (int j = 0; j < 4; ++j) {
+      const int64_t row = min(i + j * kTotalThreads, count - 1);
+      YF_UNROLL
+      for (int k = 0; k < kWidth; ++k) rows[j][k] = parts[row * kWidth + k];
     }
-    if (is_leader()) of_warp[threadIdx.x / kLanes][k] = totals[k];
+    YF_UNROLL
+    for (int k = 0; k < kWidth; ++k) {
+      const auto part = [&](int j) { return i + j * kTotalThreads < count ? rows[j][k] : 0.0f; };
+      totals[k] += (part(0) + part(1)) + (part(2) + part(3));
+    }
   }
-  __syncthreads();
-  if (threadIdx.x > 0) return;
-  for (int warp = 1; warp < kTotalThreads / kLanes; ++warp) {
-    for (int k = 0; k < kWidth; ++k) totals[k] += of_warp[warp][k];
-  }
-  finish(totals);
+  sum_over_block<kTotalThreads / kLanes>(totals);
+  if (threadIdx.x == 0) finish(totals);
 }
 
 class Device {
@@ -67,7 +123,7 @@ class Device {
   }
 
   template <class T>
-  const T* upload(const void* table, int64_t count) {
+  const T* upload(const T* table, int64_t count) {
     if (!table) return nullptr;
     T* copy = scratch<T>(count);
     check(cudaMemcpyAsync(copy, table, count * sizeof(T), cudaMemcpyHostToDevice, stream()));
@@ -93,7 +149,26 @@ class Device {
 
   template <class Task>
   void teams(int64_t count, int64_t, const Task& task) {
-    launch(run_tasks<kLanes, Task>, ceil_div(count, kBlockThreads / kLanes), kBlockThreads, count, task);
+    launch(run_tasks<kLanes, Task>, ceil_div(count, kBlockWarps), kBlockThreads, count, task);
+  }
+
+  template <class Task>
+  void blocks(int64_t count, int64_t, const Task& task) {
+    launch(run_blocks<Task>, count, kBlockTeams * kLanes, task);
+  }
+
+  template <class Task>
+  void teams_up_to(const int32_t* count, int64_t limit, int64_t, const Task& task) {
+    constexpr int64_t kEnoughToFillAGpu = 2048;
+    launch(run_counted<Task>, min(ceil_div(limit, kBlockWarps), kEnoughToFillAGpu), kBlockThreads, count,
+           task);
+  }
+
+  template <int kWidth, class Task>
+  int64_t sum_teams(int64_t count, int64_t, float* parts, const Task& task) {
+    const int64_t rows = ceil_div(count, kBlockWarps);
+    launch(run_sums<kWidth, Task>, rows, kBlockThreads, count, parts, task);
+    return rows;
   }
 
   template <int kWidth, class Finish>

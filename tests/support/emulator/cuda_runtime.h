@@ -211,6 +211,16 @@ inline unsigned __ballot_sync(unsigned mask, bool set) {
   return bits;
 }
 
+inline unsigned __match_any_sync(unsigned mask, int value) {
+  const uint64_t* values = emulator::exchange(mask, value);
+  unsigned bits = 0;
+  for (unsigned lane = 0; lane < emulator::kWarp; ++lane) {
+    bits |= unsigned{values[lane] == static_cast<unsigned>(value)} << lane;
+  }
+  return bits;
+}
+
+inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 

@@ -1,5 +1,8 @@
-// YOLOv1. The first row to reach a cell keeps it. Four lanes hold one box's x, y, w and h.
-#include "loss/errors.h"
+// The loss of YOLOv1. The first row to reach a cell keeps it. One pass over the cells picks each object's
+// responsible box by IoU and emits all three terms, so no dense target or mask is built. Four lanes hold one
+// box's x, y, w and h.
+#include "heads/v1/head.h"
+#include "loss/terms.h"
 
 namespace yf {
 namespace {
@@ -8,7 +11,7 @@ constexpr float kLinearBelow = 1e-3f;
 
 YF_INLINE Mask size_lanes() { return lane_index() >= 2; }
 
-YF_INLINE Floats grid_lanes(const Head& head) {
+YF_INLINE Floats grid_lanes(const V1& head) {
   const Level& level = head.levels[0];
   return to_float(select(size_lanes(), 1, select(lane_index() == 0, level.columns, splat(level.rows))));
 }
@@ -18,14 +21,14 @@ YF_INLINE Place cell_of(const Level& level, const Object& object) {
           nearest_cell(object.x * to_float(level.columns), level.columns)};
 }
 
-struct Cellmates {
+struct CellObjects {
   Objects objects;
   const int32_t* firsts;  // by the number of a cell's box 0: how far from the end its first row is, or 0
 
   YF_INLINE int32_t row(int32_t first) const { return objects.count - first; }
 
   // What a perfect prediction holds for a row's box.
-  YF_INLINE Floats code(const Head& head, int32_t row) const {
+  YF_INLINE Floats code(const V1& head, int32_t row) const {
     const Place cell = cell_of(head.levels[0], objects.at(row));
     const Floats box = load(objects.box + 4 * int64_t{row}, first_lanes(4));
     const Floats corner = to_float(select(lane_index() == 0, cell.column, splat(cell.row)));
@@ -33,27 +36,27 @@ struct Cellmates {
   }
 };
 
-Cellmates claim_cells(Device& device, const Head& head, const Tensor& rows) {
+CellObjects claim_cells(Device& device, const V1& head, const Tensor& rows) {
   const auto memory = zeroed(device, int{kStatusSize}, int64_t{head.batch} * head.boxes);
   int32_t* firsts = memory[1];
   const Objects objects = read_objects(
       device, head, rows, memory[0], 0, YF_TASK(const Objects& all, int32_t row, const Object& object) {
-        int32_t* first = firsts + box_number(head, cell_of(head.levels[0], object));
+        int32_t* first = firsts + head.box_in_batch(cell_of(head.levels[0], object));
         if (atomic_max(first, all.count - row)) atomic_add(all.status + kDropped, 1);
       });
   return {objects, firsts};
 }
 
-// Offsets, and roots of sizes. The root is signed, and linear near 0, where its slope would be infinite.
-YF_INLINE Error regressed(const Head& head, Floats code) {
+// Offsets, and roots of sizes. The root is signed, and linear near 0, where its grad would be infinite.
+YF_INLINE ValueAndGrad regressed(const V1& head, Floats code) {
   if (head.predicts_sqrt) return {code, splat(1.0f)};
   const Floats inverse = select(size_lanes(), 1.0f / sqrt(max(abs(code), kLinearBelow)), 1.0f);
   return {code * inverse, select(size_lanes() & (abs(code) >= kLinearBelow), 0.5f * inverse, inverse)};
 }
 
 // In units of the image, from the cell's corner.
-YF_INLINE Floats in_image_units(const Head& head, Floats code) {
-  return select(size_lanes(), v1_size(head, code), code / grid_lanes(head));
+YF_INLINE Floats in_image_units(const V1& head, Floats code) {
+  return select(size_lanes(), head.size(code), code / grid_lanes(head));
 }
 
 YF_INLINE Rectangle<float> by_corners(Floats box) {
@@ -68,7 +71,7 @@ struct Choice {
 };
 
 // The first box of highest IoU, or the first nearest if all are 0. A NaN wins.
-YF_INLINE Choice responsible(const Head& head, const Cursor& boxes, int lane, Floats wanted) {
+YF_INLINE Choice responsible(const V1& head, const Cursor& boxes, int lane, Floats wanted) {
   const Floats truth = in_image_units(head, wanted);
   const Rectangle<float> true_box = by_corners(truth);
   Choice best{0, 0.0f};
@@ -88,59 +91,61 @@ YF_INLINE Choice responsible(const Head& head, const Cursor& boxes, int lane, Fl
 }
 
 struct V1Terms {
-  Head head;
+  V1 head;
+  bool is_encoded;
   Views pred, encoded;
   Spans spans;
-  Cellmates cells;
+  CellObjects cells;
 
-  template <class Tally>
-  YF_INLINE void operator()(int64_t task, Tally& tally) const {
+  template <class Acc>
+  YF_INLINE void operator()(int64_t task, Acc& acc) const {
     const Span span = spans.at(head, task);
-    const Port boxes = tally.port(head, pred, Part::kBox, span.place);
-    const Port confidences = tally.port(head, pred, Part::kObjectness, span.place);
-    const Port classes = tally.port(head, pred, Part::kClasses, span.place);
+    const InOut boxes = acc.at(head, pred, Part::kBox, span.place);
+    const InOut confidences = acc.at(head, pred, Part::kObjectness, span.place);
+    const InOut classes = acc.at(head, pred, Part::kClasses, span.place);
     const auto stored = [&](Part part, int32_t i) { return encoded.at(head, part, span.place).moved(i); };
     const Mask four = first_lanes(4);
     const int64_t per_cell = head.levels[0].anchors;
     if (head.darknet_layout) {
-      tally.clear(boxes, span.count, 4 * per_cell);
-      tally.clear(classes, span.count, head.num_classes);
+      acc.clear(boxes, span.count, 4 * per_cell);
+      acc.clear(classes, span.count, head.num_classes);
     } else {
-      tally.clear(boxes, span.count, 5 * per_cell + head.num_classes);
+      acc.clear(boxes, span.count, 5 * per_cell + head.num_classes);
     }
 
     for (int32_t i = 0; i < span.count; i += kLanes) {
       const Mask mask = first_lanes(span.count - i);
       confidences.in.moved(i).look_ahead(1);
-      const Ints firsts = head.encoded ? splat(0) : load(cells.firsts + span.box + i, mask);
-      Floats wanted = head.encoded ? stored(Part::kObjectness, i).load(0, mask) : to_float(min(firsts, 1));
+      const Ints firsts = is_encoded ? splat(0) : load(cells.firsts + span.box + i, mask);
+      Floats wanted = is_encoded ? stored(Part::kObjectness, i).load(0, mask) : to_float(min(firsts, 1));
       Ints chosen = splat(-1);
       for (const int lane : SetLanes(wanted != 0.0f)) {
         const int32_t row = cells.row(at_lane(firsts, lane)),
-                      label = head.encoded ? 0 : cells.objects.label[row];
+                      label = is_encoded ? 0 : cells.objects.label[row];
         const Floats code =
-            head.encoded ? stored(Part::kBox, i).turned(lane).load(0, four) : cells.code(head, row);
+            is_encoded ? stored(Part::kBox, i).turned(lane).load(0, four) : cells.code(head, row);
         const Choice choice = responsible(head, boxes.in.moved(i), lane, code);
         chosen = select(lane_index() == lane, choice.box, chosen);
         if (head.rescore) wanted = select(lane_index() == lane, wanted * choice.iou, wanted);
 
-        const Port box = boxes.anchors_on(choice.box).turned(i + lane);
-        const Error output = regressed(head, box.load(0, four));
-        const Error error = head.lambda_coord * squared_error(output.value, regressed(head, code).value);
-        emit(tally, kBoxTerm, box, 0, four, {error.value, error.slope * output.slope});
-        emit_classes(tally, classes.turned(i + lane), head.num_classes,
+        const InOut box = boxes.anchors_on(choice.box).turned(i + lane);
+        const ValueAndGrad output = regressed(head, box.load(0, four));
+        const ValueAndGrad error =
+            head.lambda_coord * squared_error(output.value, regressed(head, code).value);
+        emit(acc, V1::kBox, box, 0, four, {error.value, error.grad * output.grad});
+        emit_classes(acc, V1::kClass, classes.turned(i + lane), head.num_classes,
                      [&](Floats score, int32_t first, Mask in_range) {
                        const Floats target =
-                           head.encoded ? stored(Part::kClasses, i).turned(lane).load(first, in_range)
-                                        : one_hot(first, label);
+                           is_encoded ? stored(Part::kClasses, i).turned(lane).load(first, in_range)
+                                      : one_hot(first, label);
                        return head.lambda_class * squared_error(score, target);
                      });
       }
       for (int j = 0; j < head.levels[0].anchors; ++j) {
-        const Port confidence = confidences.anchors_on(j).moved(i);
+        const InOut confidence = confidences.anchors_on(j).moved(i);
         const Floats weight = select(chosen == j, head.lambda_obj, splat(head.lambda_noobj));
-        const Error error = squared_error(confidence.load(0, mask), select(chosen == j, wanted, 0.0f));
-        emit(tally, kObjectnessTerm, confidence, 0, mask, weight * error);
+        const ValueAndGrad error = squared_error(confidence.load(0, mask), select(chosen == j, wanted, 0.0f));
+        emit(acc, V1::kObjectness, confidence, 0, mask, weight * error);
       }
     }
   }
@@ -148,33 +153,31 @@ struct V1Terms {
 
 }  // namespace
 
-template <class P>
-void v1_loss(P& pass) {
-  const Head& head = pass.head;
-  const Views encoded = head.encoded ? view_encoding(head, pass.targets) : pass.pred;
-  const Cellmates cells = head.encoded ? Cellmates{} : claim_cells(pass.device, head, pass.targets[0]);
+template <class Pass>
+void V1::loss(Pass& pass) const {
+  const Views encoded = pass.encoded ? view(pass.targets) : pass.pred;
+  const CellObjects cells = pass.encoded ? CellObjects{} : claim_cells(pass.device, *this, pass.targets[0]);
   pass.status = cells.objects.status;
-  const Spans spans(head, {&pass.pred, &encoded, pass.grads});
-  const int64_t objects_each = head.encoded ? 2 : cells.objects.count / max(spans.count(), int64_t{1});
+  const Spans spans(*this, {&pass.pred, &encoded, pass.grads}, true);
+  const int64_t objects_each = pass.encoded ? 2 : min(spans.share_of(cells.objects.count), int64_t{boxes});
   pass.reserve(spans.count());
-  pass.run(
-      spans.count(),
-      spans.cost(P::kForward ? 1 : 3) + min(objects_each, int64_t{head.boxes}) * (80 + head.num_classes / 4),
-      V1Terms{head, pass.pred, encoded, spans, cells});
+  pass.run(spans.count(), spans.cost(Pass::kForward ? 1 : 3) + objects_each * (80 + num_classes / 4),
+           V1Terms{*this, pass.encoded, pass.pred, encoded, spans, cells});
 }
 
-template void v1_loss(Forward&);
-template void v1_loss(Backward&);
+YF_DEFINE_BOTH_PASSES(V1);
 
-const int32_t* v1_encode(Device& device, const Head& head, const Tensor& rows, const Views& encoded) {
-  const Cellmates cells = claim_cells(device, head, rows);
+const int32_t* V1::encode(Device& device, const Tensor& rows, const Tensors& tensors) const {
+  const V1& head = *this;
+  const Views encoded = view(tensors);
+  const CellObjects cells = claim_cells(device, head, rows);
   device.teams(
       cells.objects.count, 20, YF_TASK(int64_t task) {
         const auto row = static_cast<int32_t>(task);
         const Object object = cells.objects.at(row);
         if (object.image < 0) return;
         const Place cell = cell_of(head.levels[0], object);
-        if (cells.row(cells.firsts[box_number(head, cell)]) != row) return;
+        if (cells.row(cells.firsts[head.box_in_batch(cell)]) != row) return;
         encoded.at(head, Part::kBox, cell).turned(0).store(0, first_lanes(4), cells.code(head, row));
         encoded.at(head, Part::kObjectness, cell).store(0, first_lanes(1), splat(1.0f));
         encoded.at(head, Part::kClasses, cell).store(object.label, first_lanes(1), splat(1.0f));

@@ -1,17 +1,18 @@
-// YOLOv2 and v3: which rows claim each slot (a predicted box), and what the slot should then predict.
+// The assignment of YOLOv2 and v3: an object claims the slot (a predicted box) of its best anchor at its
+// cell.
 #pragma once
 
-#include "heads/spans.h"
+#include "heads/darknet/head.h"
 #include "loss/objects.h"
 
 namespace yf {
 
 // The first anchor of highest IoU with this size in pixels, centre on centre.
-YF_INLINE int best_anchor(const Head& head, float w, float h) {
+YF_INLINE int best_anchor(const Darknet& head, float w, float h) {
   int best = 0;
   float highest = 0.0f;
   for (int i = 0; i < head.anchor_count; ++i) {
-    const Rectangle<float> anchor{cornered(0.0f, head.anchors[i][0]), cornered(0.0f, head.anchors[i][1])};
+    const Rectangle<float> anchor{cornered(0.0f, head.anchors[i].w), cornered(0.0f, head.anchors[i].h)};
     const float iou = overlap(Rectangle<float>{cornered(0.0f, w), cornered(0.0f, h)}, anchor).iou;
     best = iou > highest ? i : best;
     highest = max(highest, iou);
@@ -21,13 +22,13 @@ YF_INLINE int best_anchor(const Head& head, float w, float h) {
 
 // Calls visit(place) for the object's cell on every level that has its best anchor.
 template <class Visit>
-YF_INLINE void each_slot_of(const Head& head, const Object& object, Visit visit) {
+YF_INLINE void each_slot_of(const Darknet& head, const Object& object, Visit visit) {
   const int best = best_anchor(head, object.w * head.width, object.h * head.height);
   for (int i = 0; i < head.level_count; ++i) {
     const Level& level = head.levels[i];
     int found = -1;
     for (int anchor = 0; anchor < level.anchors; ++anchor)
-      found = level.mask[anchor] == best ? anchor : found;
+      found = head.masks[i][anchor] == best ? anchor : found;
     if (found < 0) continue;
     visit(Place{object.image, i, found, nearest_cell(object.y * to_float(level.rows), level.rows),
                 nearest_cell(object.x * to_float(level.columns), level.columns)});
@@ -43,10 +44,10 @@ struct Slots {
 
   YF_INLINE int32_t* next(int level) const { return nexts + int64_t{level} * objects.count; }
 
-  YF_INLINE void claim(const Head& head, int32_t row, const Object& object) const {
+  YF_INLINE void claim(const Darknet& head, int32_t row, const Object& object) const {
     each_slot_of(head, object, [&](Place place) {
       int32_t& earlier = next(place.level)[row];
-      earlier = atomic_exchange(chains + box_number(head, place), row + 1);
+      earlier = atomic_exchange(chains + head.box_in_batch(place), row + 1);
       if (earlier) atomic_add(objects.status + kDropped, 1);
     });
   }
@@ -64,7 +65,8 @@ struct Slots {
   // Calls visit(class) for each class that is 1 in the slot's label. Logistic classes add up over the chain;
   // a softmax, and so each group of a tree, takes the last row that has a class in it.
   template <class Visit>
-  YF_INLINE void each_label(const Head& head, int level, int32_t chain, int32_t winner, Visit visit) const {
+  YF_INLINE void each_label(const Darknet& head, int level, int32_t chain, int32_t winner,
+                            Visit visit) const {
     for (int32_t link = chain; link; link = next(level)[link - 1]) {
       if (head.softmax && !tree && link != winner) continue;
       for (int32_t node = objects.label[link - 1]; node >= 0; node = tree ? tree[node].parent : -1) {
@@ -84,16 +86,7 @@ struct Slots {
   }
 };
 
-// The inverse of anchored_box, with the offsets kept in the cell.
-YF_INLINE Code anchored_code(const Head& head, Place place, const Cells& cells, const Centred& box) {
-  const Level& level = head.levels[place.level];
-  const Size anchor = anchor_size(head, place.level, place.anchor);
-  return {clamp(box.x * to_float(level.columns) - cells.column, 0.0f, 1.0f),
-          clamp(box.y * to_float(level.rows) - cells.row, 0.0f, 1.0f), log(box.w * head.width / anchor.w),
-          log(box.h * head.height / anchor.h)};
-}
-
 // Reads the rows and chains them. With `groups`, also groups the objects by image.
-Slots claim_slots(Device& device, const Head& head, const Tensor& rows, Groups* groups);
+Slots claim_slots(Device& device, const Darknet& head, const Tensor& rows, Groups* groups);
 
 }  // namespace yf

@@ -1,0 +1,147 @@
+// The loss of YOLOv5. One pass over the slots emits every objectness term, and packs the few slots that have
+// entries into full vectors for CIoU and the classes. No list of targets or dense objectness target is built.
+#include "assign/anchor_ratio.h"
+#include "geometry/ciou.h"
+#include "loss/terms.h"
+
+namespace yf {
+namespace {
+
+constexpr int kSteps = Entries::kSteps;
+
+YF_INLINE ValueAndGrad focal_cross_entropy(const V5& head, const Logistic& output, Floats target,
+                                           float positive_weight) {
+  const ValueAndGrad plain = cross_entropy(output, target, positive_weight);
+  if (head.focal_gamma == 0.0f) return plain;
+  const Floats miss = max(output.p * (1.0f - target) + output.q * target, 0x1p-126f);
+  const Floats balance = head.focal_alpha * target + (1.0f - head.focal_alpha) * (1.0f - target);
+  const Floats log_grad = head.focal_gamma * (1.0f - 2.0f * target) * (output.p * output.q / miss);
+  return balance * power(miss, head.focal_gamma) *
+         ValueAndGrad{plain.value, plain.grad + plain.value * log_grad};
+}
+
+struct V5Terms {
+  V5 head;
+  Views pred;
+  Spans spans;
+  Entries entries;
+  float* logits;  // saved: the objectness logits, which cost a cache line each where they are
+
+  template <class Acc>
+  YF_INLINE void operator()(int64_t task, Acc& acc) const {
+    const Span span = spans.at(head, task);
+    const Level& level = head.levels[span.place.level];
+    const InOut first = acc.at(head, pred, Part::kBox, span.place);
+    const float slots = to_float(head.batch) * to_float(level.anchors * level.rows * level.columns);
+    const float weight = head.lambda_obj * head.level_weights[span.place.level] / slots;
+    const int32_t* chains = entries.chains + span.box;
+    acc.clear(first, span.count, 5 + head.num_classes);
+    first.in.prefetch_marked(chains, span.count, 5 + head.num_classes);
+
+    for (int32_t i = 0; i < span.count; i += kLanes) {
+      const Mask mask = first_lanes(span.count - i);
+      const InOut slot = first.moved(i);
+      if constexpr (Acc::kForward) {
+        slot.in.moved(0, 4).look_ahead(1);
+        store(logits + span.box + i, mask, slot.load(4, mask));
+      }
+      const Logistic objectness(load(logits + span.box + i, mask));
+      emit(acc, V5::kObjectness, slot, 4, mask & (load(chains + i, mask) == 0),
+           weight * focal_cross_entropy(head, objectness, splat(0.0f), head.obj_pos_weight));
+    }
+
+    const float per_entry = 1.0f / to_float(entries.counts[span.place.level]);
+    const float class_weight = head.lambda_class * per_entry / to_float(head.num_classes);
+    pack_marked(chains, span.count, [&](Ints picked, Mask mask) {
+      const Ints links = gather(chains, picked, mask);
+      const PickedInOut slot = first.picked(picked);
+      const Floats target = emit_boxes(acc, slot, span.place, cells_from(head, span.place, picked), links,
+                                       head.lambda_box * per_entry);
+      emit(acc, V5::kObjectness, slot, 4, mask,
+           weight * focal_cross_entropy(head, Logistic(slot.load(4, mask)), target, head.obj_pos_weight));
+      if (head.num_classes == 1) return;
+      const Ints labels = gather(entries.objects.label, (links - 1) / kSteps, mask);
+      const Ints others = gather(entries.next(span.place), links - 1, mask);
+      for (const int lane : SetLanes(mask)) {
+        emit_labels(acc, first.moved(0, 5).turned(at_lane(picked, lane)), at_lane(labels, lane),
+                    at_lane(others, lane), entries.next(span.place), class_weight);
+      }
+    });
+  }
+
+  // Gives the objectness target, which is that of the last entry by step and then by row.
+  template <class Acc>
+  YF_INLINE Floats emit_boxes(Acc& acc, const PickedInOut& slot, Place place, const Cells& cells, Ints links,
+                              float weight) const {
+    const Mask positive = links > 0;
+    const Code logits = load_code(slot.in, positive);
+    const Centred box = V5::to_box(anchor_in_cells(head, place), logits);
+    const BoxWithAngle predicted = with_angle(to_rectangles(box));
+    Code sums{};
+    Floats target = splat(0.0f);
+    Ints last = splat(-1);
+    while (any(links > 0)) {
+      const Mask mask = links > 0;
+      const Ints rows = (links - 1) / kSteps, step = links - 1 - rows * kSteps;
+      const Centred truth = in_cells(head.levels[place.level], entries.objects.boxes(rows, mask));
+      const IouWithGrad fit = ciou_with_grad(
+          predicted,
+          with_angle(to_rectangles({truth.x - cells.column, truth.y - cells.row, truth.w, truth.h})));
+      acc.add(V5::kBox, mask, weight * (1.0f - fit.value));
+      sums = {sums.x + select(mask, fit.x.by_centre(), 0.0f), sums.y + select(mask, fit.y.by_centre(), 0.0f),
+              sums.w + select(mask, fit.x.by_size(), 0.0f), sums.h + select(mask, fit.y.by_size(), 0.0f)};
+      const Ints order = step * entries.objects.count + rows;
+      const Mask later = mask & (order > last);
+      target = select(later, 1.0f - head.iou_ratio + head.iou_ratio * max(fit.value, 0.0f), target);
+      last = select(later, order, last);
+      links = gather(entries.next(place), links - 1, mask);
+    }
+    const Logistic x(logits.x), y(logits.y), w(logits.w), h(logits.h);
+    acc.store(slot, 0, positive, acc.scaled(V5::kBox, -2.0f * weight * sums.x * x.p * x.q));
+    acc.store(slot, 1, positive, acc.scaled(V5::kBox, -2.0f * weight * sums.y * y.p * y.q));
+    acc.store(slot, 2, positive, acc.scaled(V5::kBox, -2.0f * weight * sums.w * box.w * w.q));
+    acc.store(slot, 3, positive, acc.scaled(V5::kBox, -2.0f * weight * sums.h * box.h * h.q));
+    return target;
+  }
+
+  // A class's term is the same for all entries that have it, and for all that do not. `label` is that of the
+  // slot's first entry, and `others` the link of its second.
+  template <class Acc>
+  YF_INLINE void emit_labels(Acc& acc, const InOut& classes, int32_t label, int32_t others,
+                             const int32_t* next, float weight) const {
+    const float off = 0.5f * head.label_smoothing, on = 1.0f - off;
+    emit_classes(acc, V5::kClass, classes, head.num_classes, [&](Floats logit, int32_t first, Mask) {
+      Floats hits = one_hot(first, label), all = splat(1.0f);
+      for (int32_t link = others; link; link = next[link - 1]) {
+        hits += one_hot(first, entries.objects.label[(link - 1) / kSteps]), all += 1.0f;
+      }
+      const Logistic output(logit);
+      if (head.focal_gamma == 0.0f) {  // then the error is linear in the target
+        const Floats targets = off * all + (on - off) * hits;
+        return weight * log_loss(output, head.class_pos_weight * targets, all - targets);
+      }
+      const ValueAndGrad absent =
+          (all - hits) * focal_cross_entropy(head, output, splat(off), head.class_pos_weight);
+      const ValueAndGrad present = hits * focal_cross_entropy(head, output, splat(on), head.class_pos_weight);
+      return weight * ValueAndGrad{absent.value + present.value, absent.grad + present.grad};
+    });
+  }
+};
+
+}  // namespace
+
+template <class Pass>
+void V5::loss(Pass& pass) const {
+  const Entries entries = find_entries(pass.device, *this, pass.targets[0]);
+  pass.status = entries.objects.status;
+  const Spans spans(*this, {&pass.pred, pass.grads});
+  const int64_t entries_each = spans.share_of(10 * int64_t{entries.objects.count});
+  pass.reserve(spans.count());
+  pass.run(spans.count(),
+           spans.cost(Pass::kForward ? 6 : 2 + num_classes / 8) + entries_each * (100 + num_classes),
+           V5Terms{*this, pass.pred, spans, entries, reinterpret_cast<float*>(pass.saved)});
+}
+
+YF_DEFINE_BOTH_PASSES(V5);
+
+}  // namespace yf
