@@ -1,56 +1,54 @@
-"""Times each op beside its peers, and ends the run with a table of ratios."""
+"""Times each op beside its peers, and ends the run with a table of ratios.
 
-import ctypes
+A test checks a contender's answer and hands its call to ``measure``. docs/performance.md has an example.
+"""
+
+import math
 import os
-import platform
-import re
 import time
-from collections import defaultdict
 from pathlib import Path
 
 import offline
 import pytest
 import torch
+from harness import gpu, memory, results
+from harness.cases import DEVICES
+from harness.recorder import Recorder, device_of
 from offline import tame_ultralytics  # noqa: F401
 from pytest_benchmark.stats import Stats
 
-OURS = "yolo_fast"
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-RESULTS = pytest.StashKey[dict]()
-PEAKS = pytest.StashKey[dict]()
+_WARM_UP, _ROUND, _BUDGET = 0.03, 1e-3, 0.2  # seconds: before the timing, of a round at least, of all rounds
 
 
-class CudaClock:
-    """Seconds as the GPU's stream counts them, from CUDA events."""
-
-    __name__ = "cuda_events"
-
-    def __init__(self):
-        self.last, self.seconds = None, 0.0
-
-    def __call__(self):
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        event.synchronize()
-        self.seconds += self.last.elapsed_time(event) / 1000 if self.last else 0.0
-        self.last = event
-        return self.seconds
+def pytest_addoption(parser):
+    group = parser.getgroup("yolo_fast benchmarks")
+    group.addoption("--small", action="store_true", help="rehearse: time a small case of each kind, once")
+    group.addoption("--save-results", action="store_true", help="update this run's cases in the results file")
+    group.addoption("--results-file", type=Path, default=results.PATH, help="default: %(default)s")
 
 
 def pytest_configure(config):
+    if config.option.small and config.option.save_results and config.option.results_file == results.PATH:
+        raise pytest.UsageError("a rehearsal's figures are not for the docs: give another --results-file")
     offline.set_up()
-    config.stash[RESULTS] = defaultdict(dict)
-    config.stash[PEAKS] = {}
-    config.option.benchmark_quiet = True  # the table of ratios stands in for a table a case
+    memory.warm_allocator()
+    config.addinivalue_line("markers", "headline: a case for the README, which runs first")
+    config.addinivalue_line("markers", "small: runs only under --small")
+    config.option.benchmark_quiet = True  # the table of ratios stands in for a table per case
+    config.pluginmanager.register(Recorder(), "recorder")
+    if config.getoption("small"):
+        gpu.Rotation.most_copies = 2
 
 
-def pytest_collection_modifyitems(items):
-    clock = CudaClock()
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    small, clock = config.getoption("small"), gpu.CudaClock()
+    wanted = {item: bool(item.get_closest_marker("small")) == small for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
+    items[:] = sorted(filter(wanted.get, items), key=lambda item: not item.get_closest_marker("headline"))
     for item in items:
-        if "measure" in item.fixturenames:
-            on_gpu = hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda"
-            timer = clock if on_gpu else time.perf_counter
-            item.add_marker(pytest.mark.benchmark(timer=timer, min_time=1e-3, max_time=0.3, min_rounds=3))
+        timer = clock if device_of(item) == "cuda" else time.perf_counter
+        item.add_marker(pytest.mark.benchmark(timer=timer, disable_gc=True))
 
 
 @pytest.fixture(params=DEVICES)
@@ -66,37 +64,46 @@ def data_dir():
 
 
 @pytest.fixture
-def measure(benchmark, request):
-    """``measure(case, contender, call)`` times ``call()``, whose answer the test has checked.
+def clock(request):
+    return request.node.get_closest_marker("benchmark").kwargs["timer"]
 
-    The contender ``"yolo_fast"`` is what the others in its case are compared with. ``graph=True`` times
-    replays of the call as a CUDA graph. ``memory_on=device`` also records the call's peak memory there.
+
+@pytest.fixture
+def measure(benchmark, clock, request):
+    """``measure(case, contender, call)`` times ``call()``, and returns its first result, to be checked.
+
+    ``case`` is "TITLE, label", where TITLE names a table of the docs. The contender ``GRAPH`` is timed
+    as replays of a CUDA graph. ``peak=True`` also records the peak memory. ``slow=True`` is for a call of
+    seconds: its first run serves for the answer, the memory and the warm-up.
     """
+    item, small = request.node, request.config.getoption("small")
 
-    def run(case, contender, call, graph=False, memory_on=None):
-        call()
-        if memory_on:
-            benchmark.extra_info["peak_mib"] = peak_bytes(call, memory_on) / 2**20
-        if graph:
-            captured = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(captured):
-                call()
-            call = captured.replay
-        benchmark.group = case
-        benchmark.extra_info["contender"] = contender
-        benchmark(call)
-        if benchmark.stats:
-            request.config.stash[RESULTS][case][contender] = benchmark.stats.stats
-            request.config.stash[PEAKS][case, contender] = benchmark.extra_info.get("peak_mib")
+    def run(case, contender, call, peak=False, slow=False):
+        if benchmark.disabled:
+            return benchmark(call)
+        start, peak_bytes, device = clock(), None, torch.device(device_of(item))
+        answer, peak_bytes = memory.with_peak(call, device) if peak and slow else (call(), None)
+        seconds = clock() - start
+        if peak and not slow:
+            peak_bytes = memory.with_peak(call, device)[1]
+        if contender == results.GRAPH:
+            call = gpu.captured(call)
+        if not small and not (slow and seconds > 0.5):
+            seconds = _warm_up(call, clock)
+        iterations = math.ceil(_ROUND / seconds)
+        rounds = max(int(_BUDGET / (iterations * seconds)), 7 if seconds < 0.15 else 3 if seconds < 1 else 1)
+        benchmark.group, benchmark.extra_info["contender"] = case, contender
+        benchmark.pedantic(call, **({} if small else {"rounds": rounds, "iterations": iterations}))
+        _recorder(request).add(item, case, contender, benchmark.stats.stats, peak_bytes)
+        return answer
 
     return run
 
 
 @pytest.fixture
-def measure_in_turns(measure, benchmark, request):
+def measure_in_turns(benchmark, clock, request):
     """``measure_in_turns(case, ours, peer, theirs, rounds)`` alternates two calls that are nearly alike, such
-    as whole steps, so that the machine's drift falls on both."""
-    clock = request.node.get_closest_marker("benchmark").kwargs["timer"]
+    as whole steps, so that the machine's drift falls on both. It returns the first result of each."""
 
     def run(case, ours, peer, theirs, rounds):
         stats = Stats()
@@ -106,61 +113,29 @@ def measure_in_turns(measure, benchmark, request):
             theirs()
             stats.update(clock() - start)
 
-        theirs()
-        ours()
+        answers = ours(), theirs()
         benchmark.group = case
-        benchmark.pedantic(ours, setup=their_turn, rounds=rounds)
+        benchmark.pedantic(ours, setup=their_turn, rounds=1 if request.config.getoption("small") else rounds)
         if benchmark.stats:
-            benchmark.extra_info.update({"contender": OURS, f"median of {peer}": stats.median})
-            request.config.stash[RESULTS][case] = {OURS: benchmark.stats.stats, peer: stats}
-            request.config.stash[PEAKS].update({(case, OURS): None, (case, peer): None})
+            benchmark.extra_info.update({"contender": results.OURS, f"median of {peer}": stats.median})
+            _recorder(request).add(request.node, case, results.OURS, benchmark.stats.stats)
+            _recorder(request).add(request.node, case, peer, stats)
+        return answers
 
     return run
 
 
-def peak_bytes(call, device):
-    """How far memory rises during the call: torch's count on a GPU, resident pages on Linux, or else 0."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        call()
-        return torch.cuda.max_memory_allocated() - before
-    if platform.libc_ver()[0] != "glibc":
-        return 0
-
-    def highest():
-        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the highest to the present
-    before = highest()
-    call()
-    return highest() - before
+def _warm_up(call, clock):
+    """Seconds per call, after enough of them to wake the threads and fill the caches."""
+    count, end = 1, clock() + _WARM_UP
+    while True:
+        start = clock()
+        for _ in range(count):
+            call()
+        if (now := clock()) > end:
+            return (now - start) / count
+        count *= 2
 
 
-def show_time(seconds):
-    return f"{seconds * 1e6:,.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:,.2f} ms"
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_terminal_summary(terminalreporter, config):
-    results = config.stash[RESULTS]
-    if not results:
-        return
-    write = terminalreporter.write_line
-    terminalreporter.section("median time, its interquartile range, and its ratio to yolo_fast")
-    gpu = f", {torch.cuda.get_device_name()}" if "cuda" in DEVICES else ""
-    cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
-    write(f"torch {torch.__version__}, {cpu}{gpu}")
-    for case, contenders in results.items():
-        write(case)
-        for name, stats in contenders.items():
-            ratio = (
-                f"{stats.median / contenders[OURS].median:9.2f}x"
-                if OURS in contenders and name != OURS
-                else ""
-            )
-            peak = config.stash[PEAKS][case, name]
-            memory = f"{peak:9,.0f} MiB" if peak else ""
-            spread = stats.iqr / stats.median
-            write(f"    {name:<34}{show_time(stats.median):>14} {spread:>5.0%}{ratio:>10}{memory}".rstrip())
+def _recorder(request):
+    return request.config.pluginmanager.get_plugin("recorder")

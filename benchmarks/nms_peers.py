@@ -1,23 +1,21 @@
 """Other libraries' NMS. Each is timed on inputs that are already in the form it likes best."""
 
+import functools
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import pytest
 import torch
+from harness.cases import need
 
-from yolo_fast import reference
+PREDICT = {"score_threshold": 0.25, "iou_threshold": 0.45, "max_detections": 300, "multi_label": False}
+VALIDATE = {"score_threshold": 0.001, "iou_threshold": 0.7, "max_detections": 300, "multi_label": True}
 
 
 class Prepared(NamedTuple):
     call: Callable  # what is timed
     read: Callable = lambda result: result.tolist()  # the answer in its result
-
-
-def need(module):
-    return pytest.importorskip(module, reason=f"{module.partition('.')[0]} is not installed")
 
 
 # A list peer takes boxes [n, 4], scores [n], groups [n] or None, and the threshold. Its answer is indices.
@@ -60,12 +58,8 @@ def _runtime(operator, boxes, scores, groups, threshold):
     return Prepared(call, lambda rows: rows[:, 2].tolist())
 
 
-def _eager(boxes, scores, groups, threshold):
-    return Prepared(partial(reference.batched_nms, boxes, scores, groups, threshold))
-
-
 # An operator takes boxes [N, A, 4] and scores [N, A, C]. It lets every box compete in every class, keeps up
-# to `limit` a class, and gives a call whose result has the rows (image, class, box).
+# to `limit` per class, and gives a call whose result has the rows (image, class, box).
 
 
 def _onnxruntime(boxes, scores, score_threshold, iou_threshold, limit):
@@ -74,7 +68,7 @@ def _onnxruntime(boxes, scores, score_threshold, iou_threshold, limit):
     constants = {
         "limit": np.int64(limit),
         "iou": np.float32(iou_threshold),
-        "bar": np.float32(score_threshold),
+        "score_threshold": np.float32(score_threshold),
     }
     graph = helper.make_graph(
         [helper.make_node("NonMaxSuppression", [*inputs, *constants], ["kept"])],
@@ -119,8 +113,26 @@ LIST_PEERS = {
     "lsnms": _lsnms,
     "powerboxes": partial(_powerboxes, "nms"),
     "powerboxes, R-tree": partial(_powerboxes, "rtree_nms"),
-    "eager": _eager,
 }
+
+
+def assert_nearly_same(found, expected):
+    """Peers round coordinates and order ties in their own ways, which changes a few decisions."""
+    assert len(set(found) ^ set(expected)) <= 0.02 * len(expected)
+
+
+def rows_of(found):
+    """The (image, class, box) of our ``Detections``."""
+    image, place = (found.labels >= 0).nonzero(as_tuple=True)
+    rows = torch.stack([image, found.labels[image, place], found.indices[image, place]], 1)
+    return [*map(tuple, rows.tolist())]
+
+
+@functools.cache
+def real_output(data_dir, name):
+    """``boxes [N, A, 4]`` and ``scores [N, A, C]`` of a trained detector, before NMS."""
+    with np.load(data_dir / "prenms" / f"{name}.npz") as file:
+        return torch.from_numpy(file["boxes"]), torch.from_numpy(file["scores"])
 
 
 def passing(scores, score_threshold, multi_label):
@@ -145,7 +157,7 @@ def batch_peer(name, boxes, scores, score_threshold, iou_threshold, max_detectio
 
         return Prepared(call, best_rows)
 
-    if name == "ultralytics":
+    if name == "Ultralytics":
         need("torchvision")  # without it, ultralytics takes a slower NMS
         sized = [(boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]]
         prediction = torch.cat([*sized, scores], 2).mT.contiguous()

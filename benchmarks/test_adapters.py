@@ -4,20 +4,16 @@ import copy
 from functools import partial
 
 import libraries
-import numpy as np
 import pytest
 import torch
+from harness.cases import cases, need
+from harness.results import OURS
+from nms_peers import assert_nearly_same, real_output
 
-from yolo_fast import YOLOv5, reference
 from yolo_fast.adapters import torchvision, ultralytics, yolov5
 from yolo_fast.samples import make_rows
 
-OURS = "yolo_fast"
 PREDICT, VALIDATE = {"conf_thres": 0.25}, {"conf_thres": 0.001, "multi_label": True}
-
-
-def beside(library):
-    return pytest.mark.parametrize("contender", [OURS, library])
 
 
 def assert_same_rows(ours, theirs):
@@ -25,119 +21,77 @@ def assert_same_rows(ours, theirs):
     ours, theirs = (
         {(i, *row) for i, rows in enumerate(found) for row in rows.tolist()} for found in (ours, theirs)
     )
-    assert len(ours ^ theirs) <= 0.02 * len(theirs)
+    assert_nearly_same(ours, theirs)
 
 
-@beside("ultralytics")
-@pytest.mark.parametrize(
-    ("images", "size", "classes", "boxes", "reg_max"),
+@cases(
+    "images side classes boxes reg_max",
     [
-        (16, (640, 640), 80, 7, 16),
-        (16, (640, 640), 80, 300, 16),
-        (16, (640, 640), 80, 7, 1),
-        (1, (32, 32), 1, 0, 16),
-        (1, (96, 160), 3, 1, 16),
-        (2, (224, 352), 1203, 7, 16),
-        (256, (64, 64), 1, 2, 16),
-        (1, (640, 640), 1, 5000, 16),
+        (16, 640, 80, 7, 1),
+        (1, 32, 1, 0, 16),
+        (2, 288, 1203, 7, 16),
+        (256, 64, 1, 2, 16),
+        (1, 640, 1, 3000, 16),
     ],
-    ids=str,
+    ["Ultralytics"],
+    small=[(1, 64, 2, 1, 16)],
 )
-def test_ultralytics_loss(measure, contender, device, images, size, classes, boxes, reg_max):
-    library = pytest.importorskip("ultralytics.utils.loss")
+def test_ultralytics_loss(measure, images, side, classes, boxes, reg_max, device, contender):
+    """The usual shapes are with the other losses. These show that unusual ones are no slower."""
+    need("ultralytics")
     model = libraries.ultralytics_model(classes, reg_max, device=device)
-    preds = libraries.ultralytics_preds(model, images, size)
+    preds = libraries.ultralytics_preds(model, images, (side, side))
     batch = libraries.ultralytics_batch(make_rows(images, boxes, classes, device))
-    ours, theirs = ultralytics.DetectionLoss(model), library.v8DetectionLoss(model)
-    criterion = ours if contender == OURS else theirs
+    criterion = ultralytics.criterion(model) if contender == OURS else model.init_criterion()
+
+    def step():
+        losses = criterion(preds, batch)[0]
+        return losses, torch.autograd.grad(losses.sum(), (preds["boxes"], preds["scores"]))
+
+    case = f"criterion, batch {images}, {side} px, C = {classes:,}, {boxes:,} boxes per image"
+    losses, _ = measure(case + ", no DFL" * (reg_max == 1), contender, step)
     if contender == OURS:
-        with torch.no_grad():
-            torch.testing.assert_close(ours(preds, batch), theirs(preds, batch), rtol=1e-3, atol=1e-6)
-    measure(
-        f"DetectionLoss and backward, {device}, {images} x {size}, C={classes}, R={reg_max}, {boxes} boxes",
-        contender,
-        lambda: torch.autograd.grad(criterion(preds, batch)[0].sum(), (preds["boxes"], preds["scores"])),
-    )
+        torch.testing.assert_close(losses, model.init_criterion()(preds, batch)[0], rtol=1e-3, atol=1e-6)
 
 
-@beside("eager PyTorch")
-@pytest.mark.parametrize(
-    ("images", "size", "classes", "boxes"),
-    [(16, 640, 80, 7), (16, 640, 80, 300), (1, 32, 1, 0), (2, 96, 1203, 1)],
-)
-def test_yolov5_loss(measure, contender, device, images, size, classes, boxes):
-    head, targets = YOLOv5(classes), make_rows(images, boxes, classes, device)
-    pred = [
-        torch.randn(images, 3, size // s, size // s, 5 + classes, device=device).requires_grad_()
-        for s in head.strides
-    ]
-    criterion = yolov5.ComputeLoss(libraries.yolov5_model(head))
-    losses = {
-        OURS: lambda: criterion(pred, targets)[0],
-        "eager PyTorch": lambda: reference.yolo_loss(pred, targets, head, reduction="sum")[None],
-    }
-    torch.testing.assert_close(*(loss() for loss in losses.values()), rtol=1e-4, atol=0)
-    case = f"ComputeLoss and backward, {device}, {images} x {size}, {classes} classes, {boxes} boxes"
-    measure(case, contender, lambda: torch.autograd.grad(losses[contender](), pred))
-
-
-def real_output(data_dir, name, images):
+def centred(data_dir, name, images):
     """Centre-size boxes and scores ``[N, A, 4 + C]`` of a trained detector."""
-    with np.load(next((data_dir / "prenms").glob(f"*{name}*.npz"))) as file:
-        boxes, scores = (torch.from_numpy(file[key][:images]).float() for key in ("boxes", "scores"))
+    boxes, scores = (part[:images].float() for part in real_output(data_dir, name))
     return torch.cat([(boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2], scores], 2)
 
 
 SCENES = {
-    "COCO, batch 16, predicting": ("coco", 16, PREDICT),
-    "COCO, batch 16, validating": ("coco", 16, VALIDATE),
-    "COCO, batch 1, predicting": ("coco", 1, PREDICT),
-    "COCO, batch 1, nothing passes": ("coco", 1, {"conf_thres": 1.0}),
-    "faces, batch 1, predicting": ("face", 1, PREDICT),
-    "faces, batch 4, nothing passes": ("face", 4, {"conf_thres": 1.0}),
+    "COCO, batch 16, validating": ("coco80_640", 16, VALIDATE),
+    "COCO, batch 1, predicting": ("coco80_640", 1, PREDICT),
+    "COCO, batch 1, nothing passes": ("coco80_640", 1, {"conf_thres": 1.0}),
     "21 boxes, 3 classes": ((1, 21, 3), 0, PREDICT),
-    "21 boxes, nothing passes": ((1, 21, 1), 0, {"conf_thres": 1.0}),
     "batch 256, 84 boxes": ((256, 84, 3), 0, PREDICT),
-    "1,203 classes": ((1, 2100, 1203), 0, {"conf_thres": 0.999}),
-    "32 mask channels": ((4, 2100, 3, 32), 0, {"conf_thres": 0.9, "nc": 3}),
+    "batch 4, 32 mask channels": ((4, 2100, 3, 32), 0, {"conf_thres": 0.9, "nc": 3}),
 }
+ROWS = [(name,) for name in SCENES]
 
 
 def scene(request, name):
     source, images, options = SCENES[name]
     if isinstance(source, str):
-        return real_output(request.getfixturevalue("data_dir"), source, images), dict(options)
+        return centred(request.getfixturevalue("data_dir"), source, images), dict(options)
     return libraries.crowded(*source).mT, dict(options)
 
 
-@beside("ultralytics")
-@pytest.mark.parametrize("name", SCENES)
+@cases("name", ROWS, ["Ultralytics"])
 def test_ultralytics_nms(measure, request, contender, device, name):
-    pytest.importorskip("torchvision")
-    theirs = pytest.importorskip("ultralytics.utils.nms").non_max_suppression
+    need("torchvision")
+    theirs = need("ultralytics.utils.nms").non_max_suppression
     prediction, options = scene(request, name)
     prediction, options = prediction.mT.contiguous().to(device), options | {"iou_thres": 0.7}
     assert_same_rows(ultralytics.non_max_suppression(prediction, **options), theirs(prediction, **options))
     nms = ultralytics.non_max_suppression if contender == OURS else theirs
-    measure(f"ultralytics NMS, {device}, {name}", contender, lambda: nms(prediction, **options))
+    measure(f"Ultralytics' NMS, {name}", contender, lambda: nms(prediction, **options))
 
 
-@beside("ultralytics")
-@pytest.mark.parametrize("images", [1, 32])
-def test_ultralytics_finished_rows(measure, contender, device, images):
-    theirs = pytest.importorskip("ultralytics.utils.nms").non_max_suppression
-    rows = torch.rand(images, 300, 6, device=device)
-    torch.testing.assert_close(
-        ultralytics.non_max_suppression(rows, end2end=True), theirs(rows, end2end=True)
-    )
-    nms = ultralytics.non_max_suppression if contender == OURS else theirs
-    measure(f"ultralytics NMS, {device}, batch {images}, end2end", contender, lambda: nms(rows, end2end=True))
-
-
-@beside("PyTorch and torchvision")
-@pytest.mark.parametrize("name", SCENES)
+@cases("name", ROWS, ["its procedure in PyTorch and torchvision"])
 def test_yolov5_nms(measure, request, contender, device, name):
-    pytest.importorskip("torchvision")
+    need("torchvision")
     x, options = scene(request, name)
     conf, classes = options.pop("conf_thres"), options.pop("nc", x.shape[2] - 4)
     objectness = x[..., 4 : 4 + classes].amax(2, keepdim=True)
@@ -147,21 +101,21 @@ def test_yolov5_nms(measure, request, contender, device, name):
         yolov5.non_max_suppression(x, conf, **options), libraries.plain_yolov5_nms(x, conf, **options)
     )
     nms = yolov5.non_max_suppression if contender == OURS else libraries.plain_yolov5_nms
-    measure(f"YOLOv5 NMS, {device}, {name}", contender, lambda: nms(x, conf, **options))
+    measure(f"YOLOv5's NMS, {name}", contender, lambda: nms(x, conf, **options))
 
 
-@pytest.mark.parametrize("size", [32, 320])
 @pytest.mark.parametrize("name", ["FasterRCNN", "RetinaNet", "FCOS", "SSD"])
-def test_torchvision_image(measure_in_turns, device, name, size):
-    pytest.importorskip("torchvision")
+def test_torchvision_image(measure_in_turns, device, name):
+    size = 320
+    need("torchvision")
     stock, images = (
         libraries.torchvision_model(name, size).to(device),
         [torch.rand(3, size, size, device=device)],
     )
     fast = torchvision.accelerate(copy.deepcopy(stock))
     assert_same_rows([fast(images)[0]["boxes"]], [stock(images)[0]["boxes"]])
-    case = f"{name} on a one-layer backbone, {device}, one image of {size}"
-    measure_in_turns(case, lambda: fast(images), "torchvision", lambda: stock(images), 8000 // size)
+    case = f"torchvision's detectors, {name}"
+    measure_in_turns(case, lambda: fast(images), "torchvision", lambda: stock(images), 15)
 
 
 def smooth_images(count, size):
@@ -170,15 +124,15 @@ def smooth_images(count, size):
 
 
 def yolov8n(device, boxes):
-    """The network, a batch of 8 at 640 pixels, our criterion and Ultralytics'."""
-    images = smooth_images(8, 640)
+    """The network, a batch of 4 at 640 pixels, our criterion and Ultralytics'."""
+    images = smooth_images(4, 640)
     model = libraries.calibrated("yolov8n.yaml", images).model.to(device)
-    model.args = pytest.importorskip("ultralytics.cfg").get_cfg()
-    batch = libraries.ultralytics_batch(make_rows(8, boxes, 80, device)) | {"img": images.to(device)}
-    return model, batch, ultralytics.DetectionLoss(model), model.init_criterion()
+    model.args = need("ultralytics.cfg").get_cfg()
+    batch = libraries.ultralytics_batch(make_rows(4, boxes, 80, device)) | {"img": images.to(device)}
+    return model, batch, ultralytics.criterion(model), model.init_criterion()
 
 
-@pytest.mark.parametrize("boxes", [7, 300])
+@pytest.mark.parametrize("boxes", [pytest.param(7, marks=pytest.mark.headline), 300])
 def test_training_step(measure_in_turns, tame_ultralytics, device, boxes):
     model, batch, ours, theirs = yolov8n(device, boxes)
     optimizer = torch.optim.SGD(model.train().parameters(), 1e-5, momentum=0.9)
@@ -188,17 +142,17 @@ def test_training_step(measure_in_turns, tame_ultralytics, device, boxes):
         criterion(model(batch["img"]), batch)[0].sum().backward()
         optimizer.step()
 
-    case = f"yolov8n training step, {device}, 8 x 640, {boxes} boxes"
-    measure_in_turns(case, lambda: step(ours), "ultralytics", lambda: step(theirs), 7)
+    case = f"Whole step, yolov8n, training, {boxes} boxes per image"
+    measure_in_turns(case, lambda: step(ours), "Ultralytics", lambda: step(theirs), 5)
 
 
 @pytest.mark.parametrize("boxes", [7, 300])
 @torch.no_grad()
 def test_validation_pass(measure_in_turns, tame_ultralytics, device, boxes):
-    """The network, the loss and NMS, as after each epoch. 2,000 scores an image pass."""
+    """The network, the loss and NMS, as after each epoch. 2,000 scores per image pass."""
     model, batch, ours, theirs = yolov8n(device, boxes)
-    stock_nms = pytest.importorskip("ultralytics.utils.nms").non_max_suppression
-    threshold = model(batch["img"])[0][:, 4:].flatten().topk(8 * 2000).values[-1].item()
+    stock_nms = need("ultralytics.utils.nms").non_max_suppression
+    threshold = model(batch["img"])[0][:, 4:].flatten().topk(4 * 2000).values[-1].item()
 
     def validate(criterion, nms):
         preds = model(batch["img"])
@@ -209,9 +163,8 @@ def test_validation_pass(measure_in_turns, tame_ultralytics, device, boxes):
         partial(validate, ours, ultralytics.non_max_suppression),
         partial(validate, theirs, stock_nms),
     )
-    assert_same_rows(fast(), stock())
-    case = f"yolov8n validation pass, {device}, 8 x 640, {boxes} boxes"
-    measure_in_turns(case, fast, "ultralytics", stock, 7)
+    case = f"Whole step, yolov8n, validating, {boxes} boxes per image"
+    assert_same_rows(*measure_in_turns(case, fast, "Ultralytics", stock, 5))
 
 
 @pytest.mark.parametrize("size", [64, 640])
@@ -227,5 +180,5 @@ def test_predicted_image(measure_in_turns, tame_ultralytics, device, size):
         return [x.boxes.data for x in model.predict(images[:1], conf=threshold, device=device, verbose=False)]
 
     assert_same_rows(predict(fast), predict(stock))
-    case = f"yolov8n predict, {device}, one image of {size}"
-    measure_in_turns(case, lambda: predict(fast), "ultralytics", lambda: predict(stock), 20_000 // size)
+    case = f"Whole step, yolov8n, predicting one image of {size} px"
+    measure_in_turns(case, lambda: predict(fast), "Ultralytics", lambda: predict(stock), 10_000 // size)

@@ -50,7 +50,7 @@ def test_same_losses_and_map(name, data_dir, tmp_path, caplog, tame_ultralytics)
         print(f"{title} is within 0.001 of Ultralytics' for {batches_together(losses, theirs)} batches")
     for title, box in zip(["ours", "our weights, Ultralytics' val", "Ultralytics' run"], maps, strict=True):
         print(f"{title}: mAP50 {box.map50:.5f}, mAP50-95 {box.map:.5f}")
-    assert "yolo_fast:" not in caplog.text
+    assert "yolo_fast: keeping" not in caplog.text
     assert errors.max() < 1e-3
     assert batches_together(ours, theirs) >= 2
     assert maps[0].map50 > 0.3

@@ -1,94 +1,107 @@
 """The losses with their backward pass, and the target encoding."""
 
+import functools
 from functools import partial
 
-import pytest
 import torch
-from batches import assert_same_step, training_step, ultralytics_loss, zeroing
+from harness.cases import backend_of, cases
+from harness.results import FLOOR, GRAPH, OURS, TRITON
+from loss_peers import assert_same_step, dense_v1_loss, training_step, ultralytics_loss, zeroing
 
 from yolo_fast import YOLOX, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, ops, reference
 from yolo_fast.samples import make_pred, make_rows
 
-ON_A_GPU = ["triton", "yolo_fast, CUDA graph"]
-DARKNET = ["yolo_fast", "eager", "torch.compile", "floor", *ON_A_GPU]
-# torch.compile cannot trace the assignment of YOLOv8 or YOLOX, whose shapes depend on the data.
-LOSSES = [
-    *((YOLOv1(), batch, 448, 3, DARKNET) for batch in (1, 64, 1024)),
-    *((head, 16, 416, boxes, DARKNET) for head in (YOLOv2(), YOLOv3()) for boxes in (7, 300)),
-    *(
-        (YOLOv5(), 16, 640, boxes, ["yolo_fast", "eager", "torch.compile", "floor", ON_A_GPU[1]])
-        for boxes in (7, 300)
-    ),
-    *(
-        (YOLOv8(), 16, 640, boxes, ["yolo_fast", "ultralytics", "eager", "floor", ON_A_GPU[1]])
-        for boxes in (7, 50, 300)
-    ),
-    *((YOLOX(), 16, 640, boxes, ["yolo_fast", "eager", "floor", ON_A_GPU[1]]) for boxes in (7, 300)),
-]
-ENCODINGS = [
-    (YOLOv1(), 64, 448, 3, DARKNET),
-    (YOLOv2(), 64, 416, 7, DARKNET),
-    (YOLOv3(), 64, 416, 7, DARKNET),
-]
+EAGER, COMPILED = "our reference", "our reference, compiled"
+DENSE, DENSE_COMPILED = "dense-target loss", "dense-target loss, compiled"
+HEADS = {head.kind: head for head in (YOLOv1(), YOLOv2(), YOLOv3(), YOLOv5(), YOLOv8(), YOLOX())}
+# The reference's assignment for YOLOv8 and YOLOX has shapes that depend on the data, so it is not compiled.
+PEERS = {
+    "YOLOv1": [TRITON, EAGER, DENSE, DENSE_COMPILED],
+    "YOLOv2": [TRITON, EAGER, COMPILED],
+    "YOLOv3": [TRITON, EAGER, COMPILED],
+    "YOLOv5": [EAGER, COMPILED],
+    "YOLOv8": ["Ultralytics", EAGER],
+    "YOLOX": [EAGER],
+}
 
 
-def cases(table):
-    return pytest.mark.parametrize(
-        ("head", "batch", "side", "boxes", "contender"),
-        [
-            pytest.param(head, batch, side, boxes, name, id=f"{head.kind}-batch{batch}-{boxes}boxes-{name}")
-            for head, batch, side, boxes, names in table
-            for name in names
-            if torch.cuda.is_available() or name not in ON_A_GPU
-        ],
-    )
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, dynamic=False)
 
 
-def implementation(contender, op, twin, device):
-    if contender in ON_A_GPU and device.type != "cuda":
-        pytest.skip("runs on a GPU")
-    if contender == "torch.compile":
-        torch.compiler.reset()
-        return torch.compile(twin, fullgraph=True, dynamic=False)
-    return {"eager": twin, "triton": partial(op, backend="triton")}.get(contender, op)
+def implementation(contender, name):
+    """The op of this name, or its reference."""
+    if contender.startswith(OURS):
+        return partial(getattr(ops, name), backend=backend_of(contender))
+    return compiled(getattr(reference, name)) if contender == COMPILED else getattr(reference, name)
 
 
-@cases(LOSSES)
-def test_loss(measure, device, head, batch, side, boxes, contender):
-    case = f"{head.kind} loss and backward, batch {batch}, {side} px, {boxes} boxes an image, {device}"
+@functools.lru_cache(maxsize=1)
+def inputs(kind, batch, side, boxes, device):
+    """``pred``, the rows, and our own loss and gradients, with which every contender must agree."""
+    head = HEADS[kind]
     pred, rows = (
         make_pred(head, batch, (side, side), device),
         make_rows(batch, boxes, head.num_classes, device),
     )
-    if contender == "floor":
-        return measure(case, "floor: zeroing the gradient", zeroing(pred), memory_on=device)
+    loss = partial(ops.yolo_loss, targets=rows, head=head, image_size=(side, side), reduction="sum")
+    return pred, rows, training_step(loss, pred)()
 
-    def step_of(loss):
-        return training_step(
-            lambda pred: loss(pred, rows, head, image_size=(side, side), reduction="sum"), pred
-        )
 
-    if contender == "ultralytics":
-        step = training_step(ultralytics_loss(head, rows, (side, side)), pred)
+@cases(
+    "kind batch side boxes",
+    [
+        *(("YOLOv1", batch, 448, 3) for batch in (1, 64, 1024)),
+        *((kind, 16, 416, boxes) for kind in ("YOLOv2", "YOLOv3") for boxes in (7, 300)),
+        *((kind, 16, 640, boxes) for kind in ("YOLOv5", "YOLOX") for boxes in (7, 300)),
+        *(("YOLOv8", 16, 640, boxes) for boxes in (7, 50, 300)),
+    ],
+    lambda _, kind, batch, side, boxes: [
+        GRAPH,
+        FLOOR,
+        *(name for name in PEERS[kind] if side > 64 or "compiled" not in name),
+    ],
+    headline=[("YOLOv1", 64, 448, 3), ("YOLOv8", 16, 640, 7), ("YOLOv8", 16, 640, 300)],
+    small=[("YOLOv1", 2, 64, 2), ("YOLOv8", 1, 64, 2)],
+)
+def test_loss(measure, kind, batch, side, boxes, device, contender):
+    case, head = f"Loss and backward, {kind}, batch {batch}, {boxes} boxes per image", HEADS[kind]
+    pred, rows, expected = inputs(kind, batch, side, boxes, device)
+    if contender == FLOOR:
+        measure(case, f"{FLOOR}: zeroing the gradient", zeroing(pred))
+        return
+    if contender == "Ultralytics":
+        loss_of = ultralytics_loss(head, rows, (side, side))
+    elif contender in (DENSE, DENSE_COMPILED):
+        target = ops.encode_targets(rows, head, batch_size=batch)
+        dense = dense_v1_loss if contender == DENSE else compiled(dense_v1_loss)
+
+        def loss_of(pred):
+            return dense(pred[0], target, head)
     else:
-        step = step_of(implementation(contender, ops.yolo_loss, reference.yolo_loss, device))
-    assert_same_step(step(), step_of(reference.yolo_loss if contender == "yolo_fast" else ops.yolo_loss)())
-    measure(case, contender, step, graph=contender.endswith("graph"), memory_on=device)
+        loss = implementation(contender, "yolo_loss")
+
+        def loss_of(pred):
+            return loss(pred, rows, head, image_size=(side, side), reduction="sum")
+
+    is_large = sum(tensor.nbytes for tensor in pred) > 2**25
+    assert_same_step(measure(case, contender, training_step(loss_of, pred), peak=is_large), expected)
 
 
-@cases(ENCODINGS)
-def test_encode(measure, device, head, batch, side, boxes, contender):
-    case = f"{head.kind} encoding, batch {batch}, {side} px, {boxes} boxes an image, {device}"
-    rows = make_rows(batch, boxes, head.num_classes, device)
-    expected = reference.encode_targets(rows, head, batch_size=batch, image_size=(side, side))
-    if contender == "floor":
-        return measure(
-            case, "floor: zeroing the output", zeroing(expected if isinstance(expected, list) else [expected])
-        )
-    encode = implementation(contender, ops.encode_targets, reference.encode_targets, device)
-
-    def call():
-        return encode(rows, head, batch_size=batch, image_size=(side, side))
-
-    torch.testing.assert_close(call(), expected)
-    measure(case, contender, call, graph=contender.endswith("graph"))
+@cases(
+    "kind batch side boxes",
+    [("YOLOv1", 64, 448, 3), ("YOLOv2", 64, 416, 7), ("YOLOv3", 64, 416, 7)],
+    lambda _, kind, batch, side, boxes: [TRITON, GRAPH, FLOOR, EAGER, *[COMPILED] * (side > 64)],
+    small=[("YOLOv2", 1, 64, 2)],
+)
+def test_encode(measure, kind, batch, side, boxes, device, contender):
+    case, head = f"Encoding, {kind}, batch {batch}, {boxes} boxes per image", HEADS[kind]
+    rows, options = make_rows(batch, boxes, head.num_classes, device), {"image_size": (side, side)}
+    expected = reference.encode_targets(rows, head, batch_size=batch, **options)
+    if contender == FLOOR:
+        outputs = expected if isinstance(expected, list) else [expected]
+        measure(case, f"{FLOOR}: zeroing the output", zeroing(outputs))
+        return
+    call = partial(implementation(contender, "encode_targets"), rows, head, batch_size=batch, **options)
+    torch.testing.assert_close(measure(case, contender, call), expected)

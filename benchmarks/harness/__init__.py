@@ -1,0 +1,1 @@
+"""What the benchmarks share: listing cases, timing them, and turning the results into the docs' tables."""
