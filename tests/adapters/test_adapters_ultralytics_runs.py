@@ -16,7 +16,7 @@ import torch
 from doc_examples import run_examples
 from PIL import Image
 
-from yolo_fast import ops
+from yolo_fast import cli, ops
 from yolo_fast.adapters.ultralytics import accelerate, criterion, restore
 from yolo_fast.samples import make_rows
 
@@ -347,6 +347,19 @@ def test_criterion_takes_a_yolo_or_its_network_and_names_what_it_leaves(caplog):
         accelerate(model.model)
     with pytest.raises(TypeError, match="Linear"):
         criterion(torch.nn.Linear(1, 1))
+
+
+def test_the_command_is_yolo_accelerated(made_up, tmp_path, capsys, caplog):
+    caplog.set_level(logging.INFO, "yolo_fast")
+    argv, photo = list(sys.argv), tmp_path / "data" / "images" / "val" / "0.png"
+    common = ["model=yolov8n.yaml", f"imgsz={SIZE}", "device=cpu", f"project={tmp_path}"]
+    assert cli.main(["ultralytics", "predict", f"source={photo}", "name=my photos", *common]) == 0
+    assert our_lines(caplog) == ["predict: replaced NMS"]
+    assert (tmp_path / "my photos" / "0.jpg").exists()
+    assert cli.main(["ultralytics", "predict", "imgsize=3"]) == 1
+    assert "imgsize" in capsys.readouterr().err
+    assert sys.argv == argv
+    assert not any("yolo_fast" in f.__module__ for fs in YOLO("yolov8n.yaml").callbacks.values() for f in fs)
 
 
 def test_a_release_whose_workers_lose_the_callbacks_is_named(monkeypatch, caplog):

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,12 @@ def run_train(**arguments: Any) -> None:
 
 def run_pretrain(**arguments: Any) -> None:
     training.pretrain(**arguments)
+
+
+def run_ultralytics(arguments: Sequence[str] = ()) -> None:
+    from yolo_fast.adapters.ultralytics import command
+
+    command.run(arguments)
 
 
 def run_check() -> int:

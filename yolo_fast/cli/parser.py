@@ -51,6 +51,9 @@ def make_parser() -> argparse.ArgumentParser:
 
     add(commands.run_check, "list the backends, and compare each with the reference")
 
+    parser = add(commands.run_ultralytics, "run Ultralytics' yolo command, accelerated")
+    parser.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER, help="as for yolo")
+
     parser = add(commands.run_train, "train a detector")
     _add_run(parser, _DATA, "a darknet .cfg or one of", DetectionOptions)
     _add_shared(parser, "--backend")
