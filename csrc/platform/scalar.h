@@ -81,8 +81,13 @@ YF_SHARED float multiply_add(float a, float b, float c) {
 YF_INLINE float from_float16(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
 YF_INLINE uint16_t to_float16(float x) { return __half_as_ushort(__float2half_rn(x)); }
 #elif defined(__FLT16_MAX__) && (defined(__F16C__) || defined(__aarch64__))
-YF_INLINE float from_float16(uint16_t bits) { return bit_cast<_Float16>(bits); }
-YF_INLINE uint16_t to_float16(float x) { return bit_cast<uint16_t>(static_cast<_Float16>(x)); }
+#ifdef __aarch64__
+using Half = __fp16;  // GCC 12 has _Float16 there in C only
+#else
+using Half = _Float16;
+#endif
+YF_INLINE float from_float16(uint16_t bits) { return bit_cast<Half>(bits); }
+YF_INLINE uint16_t to_float16(float x) { return bit_cast<uint16_t>(static_cast<Half>(x)); }
 #else
 YF_INLINE float from_float16(uint16_t bits) {
   const int32_t magnitude = (bits & 0x7fff) << 13;

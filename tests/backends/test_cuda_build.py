@@ -1,9 +1,11 @@
 """What nvcc made of the CUDA kernels, read from the installed module. It needs no GPU."""
 
+import collections
 import os
 import re
 import subprocess
 
+import nvcc
 import pytest
 
 from yolo_fast.backends import Unavailable, native
@@ -27,15 +29,26 @@ def ptx(dump):
     return dict(kernel.split("(", 1) for kernel in dump("-ptx").split(".entry ")[1:])
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_no_kernel_spills(dump, ptx, architecture):
-    stacks = {
-        name: int(stack)
-        for section in dump("-res-usage").split("arch = ")
-        if section.startswith(architecture)
-        for name, stack in re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", section)
-    }
-    assert stacks == dict.fromkeys(ptx, 0)
+@pytest.fixture(scope="module")
+def stacks(dump):
+    """For each GPU that has machine code, each kernel's bytes of stack. Spilled registers show there."""
+    found = collections.defaultdict(dict)
+    for section in dump("-res-usage").split("arch = ")[1:]:
+        for name, stack in re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", section):
+            found[section.split()[0]][name] = int(stack)
+    return found
+
+
+def test_every_target_has_machine_code(stacks):
+    if os.environ.get("YOLO_FAST_CUDA") != "1" or not nvcc.find():
+        pytest.skip("needs the settings of the install: YOLO_FAST_CUDA=1, and its nvcc")
+    assert set(stacks) == set(nvcc.targets(nvcc.find()[0]))
+
+
+def test_no_kernel_spills_on_any_target(stacks, ptx):
+    assert stacks
+    assert all(kernels.keys() == ptx.keys() for kernels in stacks.values())
+    assert [(gpu, name) for gpu, kernels in stacks.items() for name, stack in kernels.items() if stack] == []
 
 
 def test_streaming_passes_move_16_bytes_a_thread(ptx):

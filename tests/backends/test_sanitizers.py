@@ -1,7 +1,7 @@
 """The fuzzers, on CPU and emulated CUDA kernels that are built with AddressSanitizer and UBSan.
 
 For a longer campaign:
-``PYTHONPATH=tests/support python tests/backends/test_sanitizers.py DEVICE SEED ROUNDS``.
+``PYTHONPATH=tests/support:buildtools python tests/backends/test_sanitizers.py DEVICE SEED ROUNDS``.
 """
 
 import importlib

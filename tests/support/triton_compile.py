@@ -15,20 +15,22 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 CAPABILITIES = (80, 90)
+AMD_GPUS = ("gfx942", "gfx1201")  # MI300 and Radeon RX 9000, whose wavefronts have 64 and 32 lanes
 
 
 class Compiled(NamedTuple):
     name: str
-    capability: int
+    capability: int | str
     registers: int
     stack: int  # bytes; spilled registers show here
-    ptx: str
+    ptx: str  # or AMD's assembly
 
 
-def compile_launches(calls):
-    """Every kernel that ``calls()`` launches, for each of ``CAPABILITIES``.
+def compile_launches(calls, gpus=CAPABILITIES):
+    """Every kernel that ``calls()`` launches, for each of ``gpus``, which are all NVIDIA's or all AMD's.
 
     ``calls`` is a module-level function that runs ops with ``backend="triton"`` on CPU tensors. Their results
     are uninitialised memory.
@@ -36,7 +38,7 @@ def compile_launches(calls):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "kernels.json"
-        command = [sys.executable, __file__, inspect.getfile(calls), calls.__name__, output]
+        command = [sys.executable, __file__, inspect.getfile(calls), calls.__name__, output, json.dumps(gpus)]
         subprocess.run(command, env=environment, check=True)
         return [Compiled(*fields) for fields in json.loads(output.read_text())]
 
@@ -44,6 +46,12 @@ def compile_launches(calls):
 def _describe(kernel, capability, folder):
     import triton
 
+    if "amdgcn" in kernel.asm:
+        code = kernel.asm["amdgcn"]
+        registers, stack = (
+            int(re.search(rf"; {name}: (\d+)", code)[1]) for name in ("NumVgprs", "ScratchSize")
+        )
+        return Compiled(kernel.name, capability, registers, stack, code)
     cubin = folder / "kernel.cubin"
     cubin.write_bytes(kernel.asm["cubin"])
     usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
@@ -51,28 +59,34 @@ def _describe(kernel, capability, folder):
     return Compiled(kernel.name, capability, registers, stack, kernel.asm["ptx"])
 
 
-def _main(path, function, output):
+def _main(path, function, output, gpus):
     import torch
     import triton
     from triton.backends.compiler import GPUTarget
 
     from yolo_fast import backends
 
-    launch, found = triton.JITFunction.run, {}
+    launch, found, gpus = triton.JITFunction.run, {}, json.loads(gpus)
+
+    def target(gpu):
+        if isinstance(gpu, int):
+            return GPUTarget("cuda", gpu, 32)
+        return GPUTarget("hip", gpu, 64 if gpu.startswith("gfx9") else 32)
 
     def compile_only(self, *arguments, warmup, **options):
-        for capability in CAPABILITIES:
+        for capability in gpus:
             driver = SimpleNamespace(
                 get_current_device=lambda capability=capability: capability,
                 get_current_stream=lambda device: 0,
-                get_current_target=lambda capability=capability: GPUTarget("cuda", capability, 32),
+                get_current_target=lambda capability=capability: target(capability),
             )
             triton.runtime.driver.set_active(driver)
             kernel = launch(self, *arguments, warmup=True, **options)
             if kernel.hash not in found:
                 found[kernel.hash] = _describe(kernel, capability, Path(output).parent)
 
-    on_cpu_tensors = backends.TritonKernels(torch.device("cuda", 0))
+    with mock.patch("torch.version.hip", "7.0" if isinstance(gpus[0], str) else None):
+        on_cpu_tensors = backends.TritonKernels(torch.device("cuda", 0))
     on_cpu_tensors.index = -1
     backends.load = lambda name, device: on_cpu_tensors
     triton.JITFunction.run = compile_only
