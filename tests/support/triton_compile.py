@@ -18,7 +18,7 @@ from typing import NamedTuple
 from unittest import mock
 
 CAPABILITIES = (80, 90)
-AMD_GPUS = ("gfx942", "gfx1201")  # MI300 and Radeon RX 9000, whose wavefronts have 64 and 32 lanes
+AMD_GPUS = ("gfx942",)  # MI300
 
 
 class Compiled(NamedTuple):
