@@ -14,7 +14,7 @@ def training_step(loss_of, pred):
 
         def step():
             loss = loss_of(leaves)
-            return loss, torch.autograd.grad(loss, leaves)
+            return loss.detach(), torch.autograd.grad(loss, leaves)  # a live graph would spoil a capture
 
         return step
 
