@@ -111,12 +111,10 @@ def _add_run(parser: argparse.ArgumentParser, data: str, model: str, options: ty
     for option in fields(options):
         kind, text = option.metadata["kind"], option.metadata["help"]
         how: dict[str, Any] = {"type": kind, "metavar": "N" if kind is int else "X"}
-        if kind in (bool, str):
-            how = (
-                {"action": argparse.BooleanOptionalAction}
-                if kind is bool
-                else {"choices": option.metadata["limits"]}
-            )
+        if kind is bool:
+            how = {"action": argparse.BooleanOptionalAction}
+        elif kind is str:
+            how = {"choices": option.metadata["limits"]} if option.metadata["limits"] else {"metavar": "NAME"}
         text += "" if option.default is None else f" (default {option.default})"
         recipe.add_argument(f"--{option.name.replace('_', '-')}", help=text, **how)
 

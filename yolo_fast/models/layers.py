@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from torch import nn
 
-from yolo_fast.models import modules
+from yolo_fast.models import backbones, modules
 
 Sources = Sequence[int | str]
 # In place of a number of filters: as many as the head needs on this level, for this part of its output.
@@ -248,6 +248,36 @@ class Shortcut(Layer):
 
     def build(self, x: Shape, y: Shape) -> nn.Module:
         return modules.Add(modules.ACTIVATIONS[self.activation]())
+
+
+@dataclass(frozen=True)
+class Backbone(Layer):
+    """A timm model's feature maps, which only ``Feature`` layers can read. Its shape is the image's."""
+
+    name: str
+    indices: Sequence[int]  # of the maps, in timm's numbering
+    mean: Sequence[float]
+    std: Sequence[float]
+
+    def build(self, x: Shape, y: Shape) -> nn.Module:
+        return backbones.TimmFeatures(self.name, self.indices, self.mean, self.std)
+
+
+@dataclass(frozen=True)
+class Feature(Layer):
+    """The map at place ``index`` among those of a ``Backbone``."""
+
+    sources: Sources
+    index: int
+    channels: int
+    stride: int
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        image = inputs[0]
+        return Shape(self.channels, -(-image.rows // self.stride), -(-image.columns // self.stride))
+
+    def build(self, x: Shape, y: Shape) -> nn.Module:
+        return backbones.Pick(self.index)
 
 
 KINDS: dict[str, type[Layer]] = {

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from yolo_fast import geometry
 from yolo_fast.heads import Head, from_spec
 from yolo_fast.models import outputs
-from yolo_fast.models.layers import KINDS, Layer, Linear, Mark, Output, Shape, Upsample, Weighted
+from yolo_fast.models.layers import KINDS, Backbone, Layer, Linear, Mark, Output, Shape, Upsample, Weighted
 
 IMAGE = -1  # the position of a network's input
 
@@ -86,9 +86,10 @@ class Network(nn.Module):
         self._kept.update(self._levels)
         self._merged_stride = _merged_stride(self.layers, self.steps)
         self.blocks = nn.ModuleList(map(self._build, self.layers, self.steps))
-        for module in self.modules():
-            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
-                module.eps = epsilon
+        for layer, block in zip(self.layers, self.blocks, strict=True):
+            for module in () if isinstance(layer, Backbone) else block.modules():  # timm's have their own
+                if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+                    module.eps = epsilon
 
     @property
     def size_multiple(self) -> int | None:
@@ -98,6 +99,11 @@ class Network(nn.Module):
         if self.head.fixed_grid:
             return None
         return math.lcm(*(stride for _, stride in self.head.grids), self._merged_stride)
+
+    def backbone_parameters(self) -> list[nn.Parameter]:
+        """Those of its timm backbone, if it has one."""
+        pairs = zip(self.layers, self.blocks, strict=True)
+        return [p for layer, block in pairs if isinstance(layer, Backbone) for p in block.parameters()]
 
     def forward(self, images: Tensor) -> geometry.Prediction:
         self._check_images(images)

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 from yolo_fast.geometry import check_image_size
 from yolo_fast.heads import Head, YOLOv1, YOLOv2, YOLOv3, YOLOv8
+from yolo_fast.models import backbones
 from yolo_fast.models.layers import (
     AveragePool,
+    Backbone,
     Conv,
     Dropout,
+    Feature,
     Layer,
     Linear,
     Mark,
@@ -156,10 +159,16 @@ def build(
     *,
     image_size: Sequence[int] | None = None,
     batch_norm: bool = True,
+    backbone: str | None = None,
     **head_fields: Any,
 ) -> Network:
-    """The detector of this name, untrained. ``head_fields``, such as ``anchors``, change its head."""
+    """The detector of this name, untrained. ``head_fields``, such as ``anchors``, change its head.
+
+    ``backbone`` is the name of a timm model, which takes the place of the network's own backbone.
+    """
     layers, head, usual_size = _recipe(name, batch_norm)
+    if backbone is not None:
+        layers = _on_timm_backbone(layers, Shape(3, *usual_size), backbone, batch_norm)
     size = usual_size if image_size is None else check_image_size(image_size)
     if num_classes is not None:
         head_fields["num_classes"] = num_classes
@@ -179,6 +188,26 @@ def build_classifier(
     layers = _recipe(name, batch_norm).layers
     backbone = layers[: layers.index(BACKBONE)]
     return Network([*backbone, AveragePool(), Linear(num_classes, activation="linear")], None, image_size)
+
+
+def _on_timm_backbone(layers: Sequence[Layer], image: Shape, name: str, batch_norm: bool) -> list[Layer]:
+    """Each stage that later layers read becomes timm's map of that stride, brought to the same width."""
+    end = layers.index(BACKBONE) + 1
+    steps = zip(layers[:end], trace(layers[:end], None, image), strict=True)
+    needed = {BACKBONE.name, *(source for layer in layers[end:] for source in layer.reads)}
+    stages = [(x, step.output) for x, step in steps if isinstance(x, Mark) and x.name in needed]
+    strides = [image.rows // shape.rows for _, shape in stages]
+    mean, std, maps = backbones.summarise(name)
+    if not maps.keys() >= set(strides):
+        raise ValueError(
+            f"this network needs feature maps [N, C, H / stride, W / stride] at strides {strides}, "
+            f"and the backbone {name} has them at {sorted(maps) or 'none'}"
+        )
+    start: list[Layer] = [Backbone(name, tuple(maps[stride][0] for stride in strides), mean, std)]
+    for index, ((mark, shape), stride) in enumerate(zip(stages, strides, strict=True)):
+        feature = Feature((0,), index, maps[stride][1], stride)
+        start += [feature, Conv(shape.channels, 1, batch_norm=batch_norm), mark]
+    return [*start, *layers[end:]]
 
 
 def _recipe(name: str, batch_norm: bool) -> Recipe:

@@ -31,14 +31,22 @@ def first_model(
 ) -> Checkpoint:
     """From ``train``'s arguments."""
     torch.manual_seed(options.seed)
+    if options.backbone is not None and (weights is not None or not sources.is_name(model or DEFAULT_MODEL)):
+        raise ValueError(
+            "--backbone goes under a network that is built by name. A .cfg, a checkpoint and --weights "
+            "bring their own backbone: leave out one of the two"
+        )
     name, model, trained = _resolve(model, weights)
     batch_norm = options.batch_norm if trained is None else sources.has_batch_norm(trained.network)
-    network = _sized(model, dataset, options.size, batch_norm)
+    network = _sized(model, dataset, options.size, batch_norm, options.backbone)
     sources.check_channels(network)
     if trained is not None and trained.network.layers == network.layers and sources.is_name(model):
         network.letterbox = trained.network.letterbox
     anchors = _anchors(network, trained.network if trained else None, dataset, options)
     network = network.with_head(num_classes=len(dataset.names), **anchors)
+    if options.backbone is not None:
+        models.load_backbone_weights(network)
+        context.say(f"The backbone starts from the weights of timm's {options.backbone}.")
     if trained is None:
         return Checkpoint(name, network, dataset.names)
     copied = network.copy_weights(trained.network)
@@ -70,7 +78,9 @@ def _resolve(model: Model | None, weights: str | Path | None) -> tuple[str, Mode
     return trained.model, trained.model if is_classifier else trained.network, trained
 
 
-def _sized(model: Model, dataset: Dataset, side: int | None, batch_norm: bool) -> Network:
+def _sized(
+    model: Model, dataset: Dataset, side: int | None, batch_norm: bool, backbone: str | None
+) -> Network:
     """The network with an input of the images' shape, if it can take one."""
     shapes = [sample.size for sample in dataset.split("train")]
     if sources.is_name(model):
@@ -80,7 +90,9 @@ def _sized(model: Model, dataset: Dataset, side: int | None, batch_norm: bool) -
             raise ValueError(f"size must be a multiple of {_MULTIPLE} for {model}, got {side}")
         is_dense = any(isinstance(layer, Linear) for layer in layers)
         size = (side, side) if is_dense else fitted_canvas(shapes, side, _MULTIPLE)
-        return models.build(str(model), len(dataset.names), image_size=size, batch_norm=batch_norm)
+        return models.build(
+            str(model), len(dataset.names), image_size=size, batch_norm=batch_norm, backbone=backbone
+        )
     network = model.with_head() if isinstance(model, Network) else models.load_darknet(model)
     if side is not None and side != max(network.image_size):
         check_size(network, (side, side))

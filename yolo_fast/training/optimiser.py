@@ -12,6 +12,7 @@ from yolo_fast.training.options import Options
 
 RATE = 4e-3
 FULL_RATE_INPUTS = 1024  # a layer with more inputs to each output learns at a rate lower in proportion
+BACKBONE_SHARE = 0.1  # of the rate, for a timm backbone: the full rate would undo what it has learnt
 WEIGHT_DECAY = 0.05
 MAX_GRADIENT_NORM = 10.0
 
@@ -35,6 +36,17 @@ def learning_rate(options: Options, head: Head | None, progress: float) -> float
     return (options.learning_rate or rate) * rise * fall
 
 
+def _groups(parameters: list[nn.Parameter], options: Options, share: float) -> list[dict[str, Any]]:
+    """Parameter groups, each with its ``share`` of the rate. Biases and norms' scales do not decay."""
+    vectors = {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0, "share": share}
+    matrices = defaultdict(list)
+    for matrix in (p for p in parameters if p.dim() > 1):
+        # Adam moves every weight about equally, so a layer's output moves with its number of inputs.
+        factor = 1.0 if options.schedule == "paper" else min(1.0, FULL_RATE_INPUTS / matrix[0].numel())
+        matrices[share * factor].append(matrix)
+    return [vectors, *({"params": members, "share": share} for share, members in matrices.items())]
+
+
 class Optimiser:
     """AdamW, or the papers' SGD. Gradients are clipped, and under float16 the loss is scaled."""
 
@@ -42,15 +54,11 @@ class Optimiser:
         self._options, self._head = options, network.head
         self._parameters = list(network.parameters())
         self.rate = learning_rate(options, self._head, 0)
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in self._parameters if p.dim() <= 1], "weight_decay": 0.0, "share": 1.0}
-        ]
-        matrices = defaultdict(list)
-        for matrix in (p for p in self._parameters if p.dim() > 1):
-            # Adam moves every weight about equally, so a layer's output moves with its number of inputs.
-            share = 1.0 if options.schedule == "paper" else min(1.0, FULL_RATE_INPUTS / matrix[0].numel())
-            matrices[share].append(matrix)
-        groups += [{"params": members, "share": share} for share, members in matrices.items()]
+        backbone = network.backbone_parameters()
+        in_backbone = set(backbone)
+        groups = _groups([p for p in self._parameters if p not in in_backbone], options, 1.0)
+        if backbone:
+            groups += _groups(backbone, options, 1.0 if options.schedule == "paper" else BACKBONE_SHARE)
         self._inner: torch.optim.Optimizer
         if options.schedule == "paper":
             self._inner = torch.optim.SGD(groups, self.rate, momentum=0.9, weight_decay=5e-4)

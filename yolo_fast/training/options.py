@@ -41,7 +41,9 @@ class Options:
             )
             if value is None and option.default is None:
                 continue
-            if kind is str:
+            if kind is str and not limits:
+                holds, expected = isinstance(value, str), "a name"
+            elif kind is str:
                 holds, expected = value in limits, f"one of {', '.join(limits)}"
             elif kind is bool:
                 holds, expected = isinstance(value, bool), "True or False"
@@ -80,6 +82,9 @@ class PretrainingOptions(Options):
 class DetectionOptions(Options):
     """The options of ``train``."""
 
+    backbone: str | None = _option(
+        None, str, "start from this timm model's trained weights, such as resnet18.a1_in1k"
+    )
     multi_scale: bool = _option(False, bool, "a new input size every 10 steps, from 0.75 to 1.5 times --size")
     anchors: str = _option(
         "auto", str, "auto: fit them to the data, unless --weights is given", "auto", "fit", "keep"
