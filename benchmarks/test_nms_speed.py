@@ -55,6 +55,14 @@ def measure_lists(measure, case, contender, lists, threshold):
     assert_nearly_same(found, expected)
 
 
+def without_ties(scores):
+    """Equal scores moved a rounding step apart, since some peers sort them in no fixed order."""
+    ranked, order = scores.sort(descending=True, stable=True)
+    rank = torch.arange(len(scores), dtype=torch.int32)
+    falling = (ranked.view(torch.int32) + rank).cummin(0).values - rank
+    return scores.scatter(0, order, falling.view(torch.float32))
+
+
 def nms_contenders(on_gpu, name, count):
     """On the largest scenes, the CPU's peers are those that need no more than seconds."""
     if on_gpu:
@@ -77,7 +85,7 @@ def test_nms(measure, request, name, count, device, contender):
     if name == "faces":
         boxes, scores = real_output(request.getfixturevalue("data_dir"), "faces_crowded")
         best = scores[0, :, 0].topk(count).indices.sort().values
-        boxes, scores = boxes[0, best], scores[0, best, 0]
+        boxes, scores = boxes[0, best], without_ties(scores[0, best, 0])
     else:
         boxes, scores = scene(name, count)
     lists = [(boxes.to(device), scores.to(device), None)]

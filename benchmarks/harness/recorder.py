@@ -16,7 +16,7 @@ class Recorder:
     def __init__(self):
         self.cases = {}
         self._pending = []  # of the test that is running, which may still find that an answer is wrong
-        self._incomplete = set()
+        self._incomplete, self._wrong = set(), set()
 
     def add(self, item, name, contender, stats, peak=None):
         figure = {
@@ -42,6 +42,7 @@ class Recorder:
                 self.cases.setdefault(case.key, case).figures[contender] = figure
         else:
             self._incomplete.add((item.path.name, device_of(item)))
+            self._wrong.update(case.key for case, _, _ in self._pending)
         self._pending.clear()
         return report
 
@@ -63,7 +64,9 @@ class Recorder:
             path = config.option.results_file
             whole_files = exitstatus == pytest.ExitCode.OK and not any("::" in name for name in config.args)
             complete = {(case.file, case.device) for case in cases if whole_files} - self._incomplete
-            merged, refused = results.merge(results.load(path) if path.exists() else [], cases, complete)
+            right = [case for case in cases if case.key not in self._wrong]
+            merged, refused = results.merge(results.load(path) if path.exists() else [], right, complete)
+            refused += [case for case in cases if case.key in self._wrong]
             results.save(merged, path)
             for case in refused:
                 write(f"not saved, since a contender is missing: {case.name}, {case.device}")
