@@ -6,7 +6,18 @@ from types import ModuleType
 from yolo_fast import ops, reference
 from yolo_fast.anchors import fit_anchors
 from yolo_fast.detections import Detections
-from yolo_fast.heads import YOLOX, Head, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8
+from yolo_fast.heads import (
+    YOLOX,
+    Head,
+    YOLOv1,
+    YOLOv2,
+    YOLOv3,
+    YOLOv5,
+    YOLOv8,
+    YOLOv8OBB,
+    YOLOv8Pose,
+    YOLOv8Seg,
+)
 
 __version__ = "0.1.0"
 
@@ -19,6 +30,9 @@ __all__ = [
     "YOLOv3",
     "YOLOv5",
     "YOLOv8",
+    "YOLOv8OBB",
+    "YOLOv8Pose",
+    "YOLOv8Seg",
     "fit_anchors",
     "ops",
     "reference",

@@ -12,7 +12,7 @@ from torch import Tensor
 from yolo_fast import heads, ops
 from yolo_fast.backends.base import Job
 from yolo_fast.heads import Head
-from yolo_fast.samples import make_pred, make_rows
+from yolo_fast.samples import make_pred, make_rows, make_targets
 
 _SIZE = (64, 96)
 _BATCH = 2
@@ -31,6 +31,11 @@ class Inputs(NamedTuple):
 
     def rows(self) -> Tensor:
         return make_rows(_BATCH, 6, _CLASSES, self.device).float()
+
+    def targets(self) -> dict[str, Any]:
+        """The head's rows and extra targets, as keywords."""
+        rows, extras = make_targets(self.head, _BATCH, 6, _SIZE, self.device)
+        return {"targets": rows, "head": self.head, "image_size": _SIZE, **extras}
 
     def batch(self) -> tuple[Tensor, Tensor]:
         """``boxes [N, A, 4]``, of which many overlap, and ``scores [N, A, C]``."""
@@ -51,7 +56,7 @@ class Inputs(NamedTuple):
 
 def _loss_and_gradients(inputs: Inputs, keywords: dict[str, Any]) -> list[Tensor]:
     pred = [tensor.requires_grad_() for tensor in inputs.pred()]
-    loss = ops.yolo_loss(pred, inputs.rows(), inputs.head, image_size=_SIZE, reduction="sum", **keywords)
+    loss = ops.yolo_loss(pred, **inputs.targets(), reduction="sum", **keywords)
     return [loss.detach(), *torch.autograd.grad(100 * loss, pred)]  # scaled clear of the absolute tolerance
 
 
@@ -66,7 +71,7 @@ OPS = {
     "encode_targets": Op(
         lambda x, k: ops.encode_targets(x.rows(), x.head, batch_size=_BATCH, image_size=_SIZE, **k), "some"
     ),
-    "assign": Op(lambda x, k: ops.assign(x.pred(), x.rows(), x.head, image_size=_SIZE, **k), "some"),
+    "assign": Op(lambda x, k: ops.assign(x.pred(), **x.targets(), **k), "some"),
     "detect": Op(
         lambda x, k: ops.detect(
             x.pred(), x.head, image_size=_SIZE, score_threshold=0.05, max_detections=10, **k

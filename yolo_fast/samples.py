@@ -26,3 +26,12 @@ def make_pred(
     """The head's random output."""
     pred = head.sample(head.geometry(batch, image_size), torch.Generator().manual_seed(1))
     return [tensor.to(device) for tensor in pred]
+
+
+def make_targets(
+    head: Head, batch: int, boxes: int, image_size: geometry.Shape, device: str | torch.device = "cpu"
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """``make_rows`` with the head's own columns, and its extra targets as keywords of ``yolo_loss``."""
+    rows, generator = make_rows(batch, boxes, head.num_classes).float(), torch.Generator().manual_seed(3)
+    rows, extras = head.sample_targets(rows, head.geometry(batch, image_size), generator)
+    return rows.to(device), {name: tensor.to(device) for name, tensor in extras.items()}

@@ -43,8 +43,8 @@ def assert_is_the_loss_of(head, criterion, pred, targets):
     )
 
 
-def test_loss_matches_the_original(data_dir):
-    case = golden.load(data_dir, "yolov5")
+def test_loss_matches_the_original():
+    case = golden.load("yolov5")
     pred = [level.requires_grad_() for level in case.pred]
     total, items = ComputeLoss(libraries.yolov5_model(case.head))(pred, case.rows)
     assert total.tolist() == pytest.approx([case.loss], rel=1e-4)

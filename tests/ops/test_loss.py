@@ -58,8 +58,8 @@ def test_worked_example_in_darknet(backend, device):
 @pytest.mark.parametrize(
     "name", [*golden.DARKNET, *(pytest.param(name, marks=pytest.mark.native_only) for name in golden.OTHERS)]
 )
-def test_golden(name, data_dir, backend, device):
-    case = golden.load(data_dir, name)
+def test_golden(name, backend, device):
+    case = golden.load(name)
     result = run(case.pred, case.rows, case.head, backend, device, **case.options)
     torch.testing.assert_close(result.grads, case.grads, rtol=1e-4, atol=1e-5)
     if case.loss is not None:

@@ -91,6 +91,11 @@ def over_heads(*names):
     )
 
 
+def skip_without_kernel(backend, op, head):
+    if not backends.supports(backend, op, head.spec):
+        pytest.skip(f"{backend} has no {op} for {head.kind}")
+
+
 def shapes(head, batch, size=SIZE):
     return head.shapes(head.geometry(batch, size))
 
@@ -164,6 +169,7 @@ def run(pred, targets, head, backend, device, upstream=1.0, function=None, **opt
     leaves = [tensor.to(device).detach().requires_grad_() for tensor in geometry.as_tensors(pred)]
     targets = [tensor.to(device) for tensor in geometry.as_tensors(targets)]
     options = {"image_size": SIZE, "return_terms": True, "backend": backend} | options
+    options |= {name: options[name].to(device) for name in head.extra_targets if name in options}
     with poisoned_memory(backend):
         loss, terms = (function or ops.yolo_loss)(
             leaves, targets if len(targets) > 1 else targets[0], head, **options

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from yolo_fast.heads import Head
 
+_NATIVE_KINDS = ("YOLOv1", "YOLOv2", "YOLOv3", "YOLOv5", "YOLOv8", "YOLOX")
+
 
 class Unavailable(RuntimeError):
     """A backend cannot run here; the message says why."""
@@ -29,7 +31,7 @@ class Kernels(ABC):
     @staticmethod
     def supports(job: Job) -> bool:
         """Whether it has a kernel for ``job``. This answers for the native modules."""
-        return job.op != "assign"
+        return job.op != "assign" and (job.head is None or job.head.kind in _NATIVE_KINDS)
 
     @abstractmethod
     def run(self, kernel: str, *arguments: Any) -> Any:

@@ -3,7 +3,7 @@
 import ast
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -38,6 +38,7 @@ class Head:
 
     kind: ClassVar[str]  # the name under which its reference and its kernels are registered
     columns: ClassVar[tuple[str, ...]] = ("image", "class", "cx", "cy", "w", "h")  # of a target row
+    extra_targets: ClassVar[tuple[str, ...]] = ()  # keywords of yolo_loss, of which it needs one
     box_columns: ClassVar[int] = 4  # of a decoded box: xyxy, or 5 for (cx, cy, w, h, angle)
     sums_over_images: ClassVar[bool] = False  # its terms are as reduction="sum" gives them, not as "mean"
     # Its paper's learning rate, and the shares of the run at which that is divided by 10.
@@ -109,11 +110,15 @@ class Head:
         """The shapes of ``pred``."""
         raise self._missing("shapes")
 
+    def allowed_shapes(self, geometry: Geometry, given: Sequence[Shape]) -> list[tuple[int, ...]]:
+        """``shapes``, with any optional tensors and free sizes as they are ``given``."""
+        return self.shapes(geometry)
+
     def geometry_of(self, shapes: Sequence[Shape], image_size: Shape | None) -> Geometry:
         """Check the shapes of ``pred``, and give its geometry."""
         geometry = self.geometry(shapes[0][0] if shapes and shapes[0] else 0, image_size)
         name = f"pred for {self.kind} at image_size {geometry.image_size}"
-        check_shapes(name, shapes, self.shapes(geometry))
+        check_shapes(name, shapes, self.allowed_shapes(geometry, shapes))
         return geometry
 
     def sample(self, geometry: Geometry, generator: torch.Generator) -> list[Tensor]:
@@ -163,6 +168,24 @@ class Head:
     def _check_encoded(self, name: str, geometry: Geometry, shapes: Sequence[Shape]) -> None:
         check_shapes(name, shapes, self.encoded_shapes(geometry))
 
+    def pack_extras(self, given: Mapping[str, Tensor]) -> list[Tensor]:
+        """The tensors that follow the rows in a kernel's ``targets``, from one of ``extra_targets``."""
+        return list(given.values())
+
+    def check_extras(self, geometry: Geometry, rows: int, extras: Sequence[Tensor]) -> None:
+        """Check the shapes and types of what ``pack_extras`` gave, beside so many rows."""
+        raise self._missing("check_extras")
+
+    def extra_coordinates(self, extras: Sequence[Tensor]) -> Tensor | None:
+        """``[T, any]``: the extra targets' normalised coordinates, which are checked as a row's are."""
+        return None
+
+    def sample_targets(
+        self, rows: Tensor, geometry: Geometry, generator: torch.Generator
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Random rows and extra targets for this head, around ``rows [T, 6]``."""
+        return rows, {}
+
     # The loss
 
     @property
@@ -173,6 +196,11 @@ class Head:
     @property
     def has_assignment(self) -> bool:
         """Whether ``assign`` works: each point is matched to at most one object, with a weight."""
+        return False
+
+    @property
+    def assigns_by_extras(self) -> bool:
+        """Whether ``assign`` needs the extra targets too."""
         return False
 
     @property

@@ -4,7 +4,10 @@ from yolo_fast.ops.assign import assign
 from yolo_fast.ops.decode import decode
 from yolo_fast.ops.detect import detect
 from yolo_fast.ops.encode import encode_targets
+from yolo_fast.ops.flow_loss import flow_loss
+from yolo_fast.ops.keypoints import keypoints
 from yolo_fast.ops.loss import yolo_loss
+from yolo_fast.ops.masks import masks
 from yolo_fast.ops.multiclass_nms import multiclass_nms
 from yolo_fast.ops.nms import batched_nms, nms
 from yolo_fast.ops.pack import pack_targets
@@ -15,6 +18,9 @@ __all__ = [
     "decode",
     "detect",
     "encode_targets",
+    "flow_loss",
+    "keypoints",
+    "masks",
     "multiclass_nms",
     "nms",
     "pack_targets",

@@ -12,7 +12,7 @@ from yolo_fast.ops.library import define_without_gradient, profiled
 from yolo_fast.ops.loss_passes import Tensors, check_arguments, checked_plan, stage
 from yolo_fast.ops.plan import head_of
 from yolo_fast.reference.assign import check_assignable
-from yolo_fast.targets import check_layout, check_rows
+from yolo_fast.targets import as_extras, check_extra_values, check_layout, check_rows
 from yolo_fast.torch_internals import is_plain
 
 
@@ -23,12 +23,14 @@ def assign(
     *,
     image_size: Shape | None = None,
     backend: str | None = None,
+    **extras: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The assignment that ``yolo_loss`` makes: task-aligned for the YOLOv8 family, SimOTA for YOLOX.
 
     Gives int64 ``matches [N, A]``, each point's row of ``targets`` or -1 for background, and float32
     ``weights [N, A]`` (float64 for float64), the target of its class score: YOLOv8's normalised alignment
     metric, YOLOX's IoU, and 0 for background. Points are in the order of ``decode``. Neither has a gradient.
+    YOLO26's heads for masks and keypoints also need the ``extras`` of ``yolo_loss``.
     """
     check_head(head)
     check_assignable(head)
@@ -37,9 +39,9 @@ def assign(
     double = torch.float64 in [tensor.dtype for tensor in pred]
     if backends.runs_reference(backend, pred[0].device, double, "assign", head.spec):
         with profiled("assign"):
-            return reference.assign(pred, targets, head, image_size=image_size)
+            return reference.assign(pred, targets, head, image_size=image_size, **extras)
     size = None if image_size is None else check_image_size(image_size)
-    given = [targets]
+    given = [targets, *as_extras(extras, head, head.assigns_by_extras)]
     run = _assign if is_plain(pred + given) else _op
     return run(pred, given, head.spec, size, backend)
 
@@ -47,9 +49,10 @@ def assign(
 def _assign(
     pred: Tensors, targets: Tensors, spec: str, image_size: Shape | None, backend: str | None
 ) -> tuple[Tensor, Tensor]:
-    plan = checked_plan(pred, targets, None, spec, image_size, True)
+    plan = checked_plan(pred, targets, None, spec, image_size, True, assigning=True)
     check_assignable(plan.head)
     kernels = backends.kernels(backend, pred[0].device, "assign", spec)
+    check_extra_values(targets, plan.head)
     staged = targets if kernels.name == "cpu" else stage(targets, plan, pred[0].device, check=True)
     results = _results(pred[0], plan.geometry.batch, plan.geometry.boxes)
     if kernels.run("assign", plan, pred, staged[0], *results):
@@ -58,7 +61,7 @@ def _assign(
 
 
 def _fake(pred: Tensors, targets: Tensors, spec: str, image_size: Shape | None, *_: Any) -> Any:
-    geometry, _encoded = check_arguments(pred, targets, head_of(spec), image_size)
+    geometry, _encoded = check_arguments(pred, targets, head_of(spec), image_size, assigning=True)
     return _results(pred[0], geometry.batch, geometry.boxes)
 
 

@@ -13,7 +13,7 @@ from yolo_fast.loss_options import is_mean, name_terms, read_seen
 from yolo_fast.ops import loss_passes
 from yolo_fast.ops.library import LIBRARY, define, profiled
 from yolo_fast.reference import loss as reference
-from yolo_fast.targets import as_targets
+from yolo_fast.targets import as_extras, as_targets
 from yolo_fast.torch_internals import is_plain, plain_apply
 
 
@@ -28,6 +28,7 @@ def yolo_loss(
     seen: int | Tensor | None = ...,
     return_terms: Literal[False] = ...,
     backend: str | None = ...,
+    **extras: Tensor | None,
 ) -> Tensor: ...
 @overload
 def yolo_loss(
@@ -40,6 +41,7 @@ def yolo_loss(
     seen: int | Tensor | None = ...,
     return_terms: Literal[True],
     backend: str | None = ...,
+    **extras: Tensor | None,
 ) -> tuple[Tensor, dict[str, Tensor]]: ...
 def yolo_loss(
     pred: Prediction,
@@ -51,18 +53,21 @@ def yolo_loss(
     seen: int | Tensor | None = None,
     return_terms: bool = False,
     backend: str | None = None,
+    **extras: Tensor | None,
 ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
     """The head's loss, as a float32 scalar (float64 for float64), with assignment and all terms fused.
 
     ``pred`` has the layout that ``head`` describes. ``targets`` are rows ``[T, 6]`` of
     ``(image, class, cx, cy, w, h)``, normalised and in any order, with image -1 for padding; or what
-    ``encode_targets`` gives. ``image_size`` is ``(height, width)``; only YOLOv8 needs it. ``"sum"`` is
-    N times ``"mean"``. ``seen`` counts training images for YOLOv2's prior phase, and None is past it.
+    ``encode_targets`` gives. ``image_size`` is ``(height, width)``; only YOLOv8's family needs it.
+    ``"sum"`` is N times ``"mean"``. ``seen`` counts training images for YOLOv2's prior phase, and None is
+    past it.
+    ``extras`` are ``masks=`` or ``mask_map=`` for ``YOLOv8Seg``, and ``keypoints=`` for ``YOLOv8Pose``.
 
     With ``return_terms`` the result is ``(loss, terms)``: detached terms that add up to the loss, and
     ``dropped``, the number of boxes lost to collisions or zero size.
     """
-    result = _run(pred, targets, head, image_size, reduction, seen, backend, return_terms)
+    result = _run(pred, targets, head, image_size, reduction, seen, backend, return_terms, extras)
     return (result[0], name_terms(head, *result[1:])) if return_terms else result[0]
 
 
@@ -75,9 +80,10 @@ def loss_terms(
     reduction: str = "mean",
     seen: int | Tensor | None = None,
     backend: str | None = None,
+    **extras: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """As ``yolo_loss``, as a differentiable vector in the order of ``head.terms``, and ``dropped``."""
-    _, terms, dropped = _run(pred, targets, head, image_size, reduction, seen, backend, True)
+    _, terms, dropped = _run(pred, targets, head, image_size, reduction, seen, backend, True, extras)
     return terms, dropped
 
 
@@ -90,6 +96,7 @@ def _run(
     seen: int | Tensor | None,
     backend: str | None,
     with_terms: bool,
+    extras: dict[str, Tensor | None],
 ) -> Sequence[Tensor]:
     """The loss and, at least if asked for, the terms and ``dropped``."""
     check_head(head)
@@ -100,11 +107,13 @@ def _run(
     if backends.runs_reference(backend, device, double, "yolo_loss", head.spec):
         with profiled("yolo_loss"):
             terms, dropped = reference.loss_terms(
-                pred, targets, head, image_size=image_size, reduction=reduction, seen=seen
+                pred, targets, head, image_size=image_size, reduction=reduction, seen=seen, **extras
             )
         return terms.sum(), terms, dropped
 
     targets = as_targets(targets, head)
+    if extras or head.extra_targets:
+        targets += as_extras(extras, head)
     if seen is not None:
         seen = read_seen(seen, head, device)
     options = (

@@ -10,9 +10,9 @@ from torch import Tensor
 from yolo_fast import backends
 from yolo_fast.geometry import Geometry, Shape
 from yolo_fast.heads import Head
-from yolo_fast.ops.library import KERNEL_TYPES, check_tensors
+from yolo_fast.ops.library import check_tensors
 from yolo_fast.ops.plan import Plan, head_of
-from yolo_fast.targets import check_devices, check_layout, check_rows
+from yolo_fast.targets import check_extra_values, check_rows, check_targets
 from yolo_fast.transfers import to_device
 
 Tensors = Sequence[Tensor]
@@ -35,6 +35,8 @@ def forward(
     plan, first = checked_plan(pred, targets, seen, spec, image_size, mean), pred[0]
     device, rows = first.device, targets[0]
     kernels = backends.kernels(backend, device, "yolo_loss", spec)
+    if len(targets) > 1 and not plan.encoded:
+        check_extra_values(targets, plan.head)
     if kernels.name != "cpu":
         targets = stage(targets, plan, device, check=True)
     loss, terms, dropped, saved = _results(first, plan.terms, plan.saved, complete)
@@ -118,9 +120,16 @@ def stage(targets: Tensors, plan: Plan, device: torch.device, check: bool) -> Te
 
 
 def checked_plan(
-    pred: Tensors, targets: Tensors, seen: Tensor | None, spec: str, image_size: Shape | None, mean: bool
+    pred: Tensors,
+    targets: Tensors,
+    seen: Tensor | None,
+    spec: str,
+    image_size: Shape | None,
+    mean: bool,
+    assigning: bool = False,
 ) -> Plan:
-    key: tuple[Any, ...] = (spec, image_size if image_size is None else tuple(image_size), mean, len(pred))
+    size = None if image_size is None else tuple(image_size)
+    key: tuple[Any, ...] = (spec, size, mean, assigning, len(pred))
     for tensor in (*pred, *targets):
         key += (tensor.shape, tensor.dtype, tensor.device)
     plan = _checked.get(key)
@@ -128,7 +137,7 @@ def checked_plan(
         if len(_checked) >= _MAX_CHECKED:
             _checked.clear()
         plan = _checked[key] = _plan(
-            spec, *check_arguments(pred, targets, head_of(spec), image_size), pred[0].device, mean
+            spec, *check_arguments(pred, targets, head_of(spec), image_size, assigning), pred[0].device, mean
         )
     if seen is not None:
         _check_small("seen", seen, (), torch.int64, pred[0].device)
@@ -148,19 +157,13 @@ def _plan(spec: str, geometry: Geometry, encoded: bool, device: torch.device, me
 
 
 def check_arguments(
-    pred: Tensors, targets: Tensors, head: Head, image_size: Shape | None
+    pred: Tensors, targets: Tensors, head: Head, image_size: Shape | None, assigning: bool = False
 ) -> tuple[Geometry, bool]:
     """The geometry, and whether the targets are an encoding."""
     geometry = head.geometry_of([tensor.shape for tensor in pred], image_size)
-    encoded = head.is_encoded(geometry, [tensor.shape for tensor in targets])
     check_tensors("pred", pred, pred[0].device)
-    check_devices(targets, pred[0].device)
-    if encoded:
-        for tensor in targets:
-            check_tensors("encoded targets", [tensor], tensor.device, (*KERNEL_TYPES, torch.float64))
-    else:
-        check_layout(targets[0], head)
-    return geometry, encoded
+    needs_extras = not assigning or head.assigns_by_extras
+    return geometry, check_targets(targets, head, geometry, pred[0].device, needs_extras)
 
 
 def _check_small(name: str, tensor: Tensor, shape: Shape, dtype: torch.dtype, device: torch.device) -> None:

@@ -4,6 +4,7 @@ from yolo_fast.reference.assign import assign
 from yolo_fast.reference.decode import decode
 from yolo_fast.reference.detect import detect
 from yolo_fast.reference.encode import encode_targets
+from yolo_fast.reference.instances import flow_loss, keypoints, masks
 from yolo_fast.reference.loss import yolo_loss
 from yolo_fast.reference.nms import batched_nms, multiclass_nms, nms
 from yolo_fast.reference.pack import pack_targets
@@ -15,6 +16,9 @@ __all__ = [
     "decode",
     "detect",
     "encode_targets",
+    "flow_loss",
+    "keypoints",
+    "masks",
     "multiclass_nms",
     "nms",
     "pack_targets",

@@ -5,14 +5,7 @@ from torch import Tensor
 
 from yolo_fast.geometry import Geometry, Shape
 from yolo_fast.heads import Head, check_head
-
-_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-
-
-def check_types(name: str, tensors: list[Tensor]) -> None:
-    for tensor in tensors:
-        if tensor.dtype not in _TYPES:
-            raise TypeError(f"{name} must be {' or '.join(map(str, _TYPES))}, got {tensor.dtype}")
+from yolo_fast.targets import FLOATS
 
 
 def read_prediction(
@@ -21,8 +14,9 @@ def read_prediction(
     """``pred`` in the type of the arithmetic, and its geometry. No op here is one that autocast narrows."""
     check_head(head)
     geometry = head.geometry_of([tensor.shape for tensor in pred], image_size)
-    check_types("pred", pred)
     for tensor in pred:
+        if tensor.dtype not in FLOATS:
+            raise TypeError(f"pred must be {' or '.join(map(str, FLOATS))}, got {tensor.dtype}")
         if tensor.device != pred[0].device:
             raise ValueError(f"pred must be on {pred[0].device}, like the other tensors, got {tensor.device}")
     dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in pred) else torch.float32

@@ -6,10 +6,10 @@ from torch import Tensor
 from yolo_fast.geometry import Prediction, Shape, as_tensors
 from yolo_fast.heads import Head, YOLOv1
 from yolo_fast.loss_options import is_mean, name_terms, read_seen
-from yolo_fast.reference.inputs import check_types, read_prediction
-from yolo_fast.reference.objects import read_rows
+from yolo_fast.reference.inputs import read_prediction
+from yolo_fast.reference.objects import read_extras, read_rows
 from yolo_fast.reference.registry import module_of
-from yolo_fast.targets import as_targets, check_devices
+from yolo_fast.targets import as_extras, as_targets, check_targets
 from yolo_fast.transfers import to_device
 
 
@@ -22,10 +22,11 @@ def yolo_loss(
     reduction: str = "mean",
     seen: int | Tensor | None = None,
     return_terms: bool = False,
+    **extras: Tensor | None,
 ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
     """The twin of ``ops.yolo_loss``."""
     terms, dropped = loss_terms(
-        as_tensors(pred), targets, head, image_size=image_size, reduction=reduction, seen=seen
+        as_tensors(pred), targets, head, image_size=image_size, reduction=reduction, seen=seen, **extras
     )
     if not return_terms:
         return terms.sum()
@@ -40,23 +41,27 @@ def loss_terms(
     image_size: Shape | None,
     reduction: str,
     seen: int | Tensor | None,
+    **extras: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The weighted and reduced terms, in the order of ``head.terms``, and the number of dropped boxes."""
     mean = is_mean(reduction)
     pred, geometry = read_prediction(pred, head, image_size)
-    targets, device, dtype = as_targets(targets, head), pred[0].device, pred[0].dtype
-    check_devices(targets, device)
+    targets, device, dtype = (
+        as_targets(targets, head) + as_extras(extras, head),
+        pred[0].device,
+        pred[0].dtype,
+    )
     module, seen = module_of(head), read_seen(seen, head, device)
     keywords = {} if seen is None else {"seen": seen}
 
-    if head.is_encoded(geometry, [tensor.shape for tensor in targets]):
-        check_types("encoded targets", targets)
+    if check_targets(targets, head, geometry, device):
         encoded = [to_device("targets", tensor.detach(), device).to(dtype) for tensor in targets]
         named = module.encoded_loss(pred, encoded, head, geometry, **keywords)
         dropped, any_bad = torch.zeros((), dtype=torch.int64, device=device), None
     else:
         objects, dropped, any_bad = read_rows(targets[0], geometry.batch, head, device, dtype)
-        named = module.loss(pred, objects, head, geometry, **keywords)
+        given, any_bad = read_extras(targets, head, device, any_bad)
+        named = module.loss(pred, objects, head, geometry, **keywords, **given)
         dropped = dropped + named.pop("dropped", 0)
     if sorted(named) != sorted(head.terms):
         raise RuntimeError(f"the reference of {head.kind} gives the terms {tuple(named)}, not {head.terms}")

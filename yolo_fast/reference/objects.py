@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from yolo_fast.heads import Head
-from yolo_fast.targets import PADDING, check_layout, check_rows, faults
+from yolo_fast.targets import PADDING, check_extra_values, check_layout, check_rows, extra_faults, faults
 from yolo_fast.transfers import to_device
 
 
@@ -70,6 +70,22 @@ def read_rows(
     number = torch.arange(len(rows), device=device)
     objects = Objects(image, label, columns[2:4], columns[4:6], valid, number, columns[6:])
     return objects.take(needed(valid) if batch else slice(0)), (present & ~valid).sum(), any_bad
+
+
+def read_extras(
+    targets: list[Tensor], head: Head, device: torch.device, any_bad: Tensor | None
+) -> tuple[dict[str, list[Tensor]], Tensor | None]:
+    """The keyword that takes any extra targets to a head's reference, and ``any_bad`` with their faults."""
+    if len(targets) == 1:
+        return {}, any_bad
+    checked = can_read(targets[0]) and can_read(targets[1])
+    if checked:
+        check_extra_values(targets, head)
+    targets = [to_device("targets", tensor.detach(), device) for tensor in targets]
+    bad = None if checked else extra_faults(targets, head)
+    if bad is not None:
+        any_bad = bad.any() if any_bad is None else bad.any() | any_bad
+    return {"targets": targets}, any_bad
 
 
 def last_on_slot(slot: Tensor, valid: Tensor, slots: int) -> Tensor:

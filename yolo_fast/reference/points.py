@@ -10,6 +10,8 @@ from yolo_fast.geometry import Geometry
 from yolo_fast.reference.boxes import cell_grid, pair
 from yolo_fast.reference.objects import Objects
 
+BLOCK = 2**23  # the values that are computed at a time, which bounds the memory of a crowded batch
+
 
 def points(strides: Sequence[int], geometry: Geometry, like: Tensor) -> tuple[Tensor, Tensor]:
     """Each point's cell ``[2, A]`` and stride ``[A]``, by level, row and column."""
@@ -70,12 +72,14 @@ def first_highest(values: Tensor, group: Tensor, groups: int) -> Tensor:
     return from_end == highest_in_group(from_end.masked_fill(~is_highest, -1), group, groups, -1)[group]
 
 
-def rank_in_group(values: Tensor, group: Tensor) -> Tensor:
-    """Each value's place in its group, from 0 for the highest. ``group`` is sorted.
-
-    NaN is the highest, and ties go to the earlier.
-    """
-    order = values.nan_to_num(torch.inf).argsort(descending=True, stable=True)
-    order = order[group[order].argsort(stable=True)]
-    place = torch.arange(group.shape[0], device=group.device) - torch.searchsorted(group, group)
+def place_in_group(group: Tensor) -> Tensor:
+    """For each entry, how many earlier ones are of its group."""
+    ordered, order = group.sort(stable=True)
+    place = torch.arange(group.shape[0], device=group.device) - torch.searchsorted(ordered, ordered)
     return place.scatter(0, order, place)
+
+
+def rank_in_group(values: Tensor, group: Tensor) -> Tensor:
+    """Each value's place in its group, from 0 for the highest. NaN is the highest; ties go to the earlier."""
+    order = values.nan_to_num(torch.inf).argsort(descending=True, stable=True)
+    return order.scatter(0, order, place_in_group(group[order]))

@@ -4,7 +4,8 @@ A head's reference is a module, or a class of static methods. ``pred`` reaches i
 float64 tensors whose shapes have been checked, and the rows as ``Objects``. Every one has:
 
 - ``loss(pred, objects, head, geometry)``: a scalar for each of ``head.terms``, by name. ``"dropped"`` may
-  count the objects that lost their place to another. ``seen=`` is added in the head's prior phase.
+  count the objects that lost their place to another. ``seen=`` is added in the head's prior phase,
+  and ``targets=``, the list of the rows and the extra targets, if it has any.
 - ``decode(pred, head, geometry)``: pixel boxes ``[N, A, head.box_columns]`` and scores ``[N, A, C]``.
 
 With ``head.has_encoding`` it also has ``encode(objects, head, geometry)`` and ``encoded_loss``, and with
@@ -15,7 +16,7 @@ highest score, ``decode_one_label`` is ``decode`` with NaN for the scores that a
 from typing import Any
 
 from yolo_fast.heads import BUILT_IN, Head
-from yolo_fast.reference import darknet, v1, v5, v8, yolox
+from yolo_fast.reference import darknet, v1, v5, v8, v8_obb, v8_pose, v8_seg, yolox
 
 _MODULES: dict[str, Any] = {
     "YOLOv1": v1,
@@ -23,6 +24,9 @@ _MODULES: dict[str, Any] = {
     "YOLOv3": darknet,
     "YOLOv5": v5,
     "YOLOv8": v8,
+    "YOLOv8Seg": v8_seg,
+    "YOLOv8Pose": v8_pose,
+    "YOLOv8OBB": v8_obb,
     "YOLOX": yolox,
 }
 
@@ -41,3 +45,12 @@ def module_of(head: Head) -> Any:
     if head.kind not in _MODULES:
         raise NotImplementedError(f"{head.kind} has no reference: give it one with reference.register")
     return _MODULES[head.kind]
+
+
+def function_of(head: Head, name: str) -> Any:
+    """A function that only some heads' references have."""
+    function = getattr(module_of(head), name, None)
+    if function is None:
+        able = [kind for kind, module in _MODULES.items() if hasattr(module, name)]
+        raise ValueError(f"{head.kind} has no {name}: only {' and '.join(able)} does")
+    return function

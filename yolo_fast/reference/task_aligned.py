@@ -20,7 +20,7 @@ class Pairs(NamedTuple):
     point: Tensor  # [P]
     score: Tensor  # [P]: the point's probability of the object's class
 
-    def take(self, index: Tensor) -> "Pairs":
+    def take(self, index: Tensor | slice) -> "Pairs":
         return Pairs(*(field[index] for field in self))
 
 
@@ -33,7 +33,6 @@ def widened(size: Tensor, head: YOLOv8) -> Tensor:
 def candidates(inside: Tensor, objects: Objects, scores: Tensor) -> Pairs:
     """The pairs that ``inside [T, A]`` marks."""
     number, point = (inside & objects.valid[:, None]).nonzero().unbind(1)
-    number = number.contiguous()
     image = objects.image[number]
     return Pairs(number, image, point, scores[image, objects.label[number], point].sigmoid())
 

@@ -8,11 +8,10 @@ from yolo_fast.geometry import Geometry
 from yolo_fast.heads import YOLOX
 from yolo_fast.reference.boxes import Boxes, as_xyxy, blocks, centred, iou, size_factor
 from yolo_fast.reference.objects import Objects, one_hot
-from yolo_fast.reference.points import first_highest, foreground, highest_in_group, in_pixels, points
+from yolo_fast.reference.points import BLOCK, first_highest, foreground, highest_in_group, in_pixels, points
 
 _FAR_COST = 1e6
 _LEAST_LOG = -100
-_BLOCK = 2**23  # pairs of an object and a point taken at a time, which bounds the memory of a crowded batch
 
 
 def loss(pred: list[Tensor], objects: Objects, head: YOLOX, geometry: Geometry) -> dict[str, Tensor]:
@@ -48,7 +47,7 @@ def _simota(outputs: Tensor, objects: Objects, head: YOLOX, geometry: Geometry) 
 
     # An image's candidates are the points near any of its objects. They are listed first in `point [N, K]`.
     nearby = outputs.new_zeros(batch, count)
-    for block in blocks(objects.image.shape[0], _BLOCK // count):
+    for block in blocks(objects.image.shape[0], BLOCK // count):
         some = objects.take(block)
         nearby.index_add_(0, some.image, _is_near(some, centre[:, None], radius).to(nearby.dtype))
     is_candidate, point = (nearby > 0).sort(descending=True, stable=True)
@@ -63,7 +62,7 @@ def _simota(outputs: Tensor, objects: Objects, head: YOLOX, geometry: Geometry) 
     class_cost = absent.sum(1, keepdim=True) + (present - absent)
 
     pairs = []  # those that an object takes, or that could win a contested point
-    for block in blocks(objects.image.shape[0], _BLOCK // width):
+    for block in blocks(objects.image.shape[0], BLOCK // width):
         some = objects.take(block)
         own, usable = point[some.image], is_candidate[some.image] & some.valid[:, None]
         truth = centred(some.centre[..., None], some.size[..., None])
