@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from yolo_fast import heads, ops
-from yolo_fast.backends.base import Job
+from yolo_fast.backends.base import Job, Kernels
 from yolo_fast.heads import Head
 from yolo_fast.samples import make_pred, make_rows, make_targets
 
@@ -90,12 +90,12 @@ KEYWORDS: dict[str, dict[str, Any]] = {"iou": {}}
 
 
 def jobs() -> Iterator[Job]:
-    """Every op, with each built-in head and each set of options that it takes."""
+    """Every op, with each built-in head and each set of options that it has a kernel for."""
     for name, op in OPS.items():
         for head in [None] if op.heads == "none" else [kind() for kind in heads.BUILT_IN.values()]:
             for options in op.options:
                 job = Job(name, head, options)
-                if op.heads != "some" or _is_accepted(job):
+                if Kernels.supports(job) and (op.heads != "some" or _is_accepted(job)):
                     yield job
 
 

@@ -24,8 +24,8 @@ def loss_of(repository, **variables):
     return variables["loss"].item()
 
 
-def test_yolox(data_dir):
-    case = golden.load(data_dir, "yolox")
+def test_yolox():
+    case = golden.load("yolox")
     (height, width), rows = case.options["image_size"], case.rows
     pixels = rows[:, 1:] * torch.tensor([1, width, height, width, height])
     images = [pixels[rows[:, 0] == image] for image in range(len(case.pred[0]))]
@@ -35,8 +35,8 @@ def test_yolox(data_dir):
     assert found == pytest.approx(case.loss, rel=1e-4)
 
 
-def test_yolov7_without_ota(data_dir):
-    case = golden.load(data_dir, "yolov5")
+def test_yolov7_without_ota():
+    case = golden.load("yolov5")
     model = libraries.yolov5_model(case.head)
     assert loss_of("WongKinYiu/yolov7", model=model, p=case.pred, targets=case.rows) == pytest.approx(
         case.loss, rel=1e-4

@@ -7,6 +7,7 @@ import warnings
 
 import pytest
 import torch
+from toy_head import Toy
 
 import yolo_fast
 from yolo_fast import YOLOv1, YOLOv2, YOLOv8, backends, check, ops, reference, sample_calls
@@ -86,7 +87,7 @@ def test_backends_say_what_they_support(call, in_triton):
 
 @pytest.mark.filterwarnings("error")
 def test_a_head_from_outside_runs_on_the_reference_without_a_warning():
-    call = torch.device("cpu"), False, "yolo_loss", "('Toy', ())"
+    call = torch.device("cpu"), False, "yolo_loss", Toy().spec
     assert backends.runs_reference(None, *call)
     with pytest.raises(backends.Unavailable, match="a head from outside yolo_fast has no kernels"):
         backends.runs_reference("cpu", *call)
@@ -151,7 +152,7 @@ def test_check_covers_every_op_and_every_head():
     with_kernels = {
         name for name in ops.__all__ if "backend" in inspect.signature(getattr(ops, name)).parameters
     }
-    assert {job.op for job in jobs} == with_kernels
+    assert {job.op for job in jobs} == with_kernels - {"flow_loss"}  # its kernel is assign's
     assert [job.head.kind for job in jobs if job.op == "encode_targets"] == ["YOLOv1", "YOLOv2", "YOLOv3"]
     for job in jobs:  # a call that gave only padding would compare nothing
         assert any((tensor > 0).any() for tensor in sample_calls.run(job, "cpu", torch.device("cpu"))), job

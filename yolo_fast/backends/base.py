@@ -31,7 +31,7 @@ class Kernels(ABC):
     @staticmethod
     def supports(job: Job) -> bool:
         """Whether it has a kernel for ``job``. This answers for the native modules."""
-        return job.op != "assign" and (job.head is None or job.head.kind in _NATIVE_KINDS)
+        return job.head is None or job.head.kind in _NATIVE_KINDS
 
     @abstractmethod
     def run(self, kernel: str, *arguments: Any) -> Any:

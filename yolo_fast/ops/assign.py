@@ -55,7 +55,7 @@ def _assign(
     check_extra_values(targets, plan.head)
     staged = targets if kernels.name == "cpu" else stage(targets, plan, pred[0].device, check=True)
     results = _results(pred[0], plan.geometry.batch, plan.geometry.boxes)
-    if kernels.run("assign", plan, pred, staged[0], *results):
+    if kernels.run("assign", plan, pred, staged, *results):
         check_rows(targets[0], plan.geometry.batch, plan.head)
     return results
 
