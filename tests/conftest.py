@@ -25,7 +25,8 @@ KERNEL_BACKENDS = ["cpu", *OTHER_ISAS, "cuda", "triton"]
 def pytest_configure(config):
     config.pluginmanager.import_plugin("commands")
     offline.set_up()
-    config.addinivalue_line("markers", "gpu: needs a GPU")
+    config.addinivalue_line("markers", "gpu: needs a GPU, or runs on the one that this machine has")
+    config.addinivalue_line("markers", "triton: runs on the Triton backend")
     config.addinivalue_line("markers", "large: a GPU case with much work; -m 'not large' leaves a quick run")
     config.addinivalue_line(
         "markers", "backends(*names): the backends to run on; 'cpu' covers every instruction set"
@@ -41,7 +42,14 @@ def pytest_generate_tests(metafunc):
             for name in [*KERNEL_BACKENDS, "reference"]
             if not marker or name.split("-")[0] in marker.args
         ]
-        metafunc.parametrize("backend", names, indirect=True)
+        metafunc.parametrize(
+            "backend", [pytest.param(name, marks=_marks(name)) for name in names], indirect=True
+        )
+
+
+def _marks(backend):
+    on_gpu = HAS_GPU and backend in ("cuda", "triton")
+    return [pytest.mark.gpu] * on_gpu + [pytest.mark.triton] * (backend == "triton")
 
 
 def pytest_collection_modifyitems(items):

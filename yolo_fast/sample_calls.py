@@ -107,12 +107,17 @@ def _is_accepted(job: Job) -> bool:
     return True
 
 
-def run(job: Job, backend: str, device: torch.device) -> list[Tensor]:
-    """The results, on the CPU. The head is a small one of the same kind as the job's."""
+def call(job: Job, backend: str, device: torch.device) -> list[Tensor]:
+    """The op's results. The head is a small one of the same kind as the job's."""
     head: Head | None = job.head and heads.BUILT_IN[job.head.kind](num_classes=_CLASSES)
     keywords = {name: value for option in job.options for name, value in KEYWORDS[option].items()}
     results = OPS[job.op].call(Inputs(head, device), {"backend": backend, **keywords})
-    return [tensor.cpu() for tensor in ([results] if isinstance(results, Tensor) else results)]
+    return [results] if isinstance(results, Tensor) else list(results)
+
+
+def run(job: Job, backend: str, device: torch.device) -> list[Tensor]:
+    """``call``, with the results on the CPU."""
+    return [tensor.cpu() for tensor in call(job, backend, device)]
 
 
 def fault(job: Job, backend: str, device: torch.device, expected: Sequence[Tensor]) -> str | None:

@@ -111,6 +111,7 @@ def test_tensors_on_another_gpu_than_the_current(head, backend):
     ],
     ids=lambda head: head.kind,
 )
+@pytest.mark.large
 def test_full_size_agrees_with_the_cpu_and_with_itself(head, backend, device):
     """Many blocks run side by side, which is where a race would show."""
     size = (416, 416)
@@ -129,6 +130,7 @@ def test_random_calls(backend):
 
 
 @over_heads("v1", "v2")
+@pytest.mark.large
 def test_offsets_past_two_to_the_31(head, backend, device):
     if torch.cuda.mem_get_info(device)[0] < 6 * 2**30:
         pytest.skip("needs 6 GiB of free GPU memory")

@@ -146,6 +146,7 @@ def test_class_filter_beyond_one_word(check):
 @KERNELS
 @pytest.mark.parametrize("layout", ["rows", pytest.param("planes", marks=pytest.mark.native_only)])
 @pytest.mark.parametrize("order", ["random", pytest.param("rising", marks=pytest.mark.native_only), "equal"])
+@pytest.mark.large
 def test_suppression_goes_on_past_a_shortlist(check, backend, is_fast, layout, order):
     """Nearly all candidates share three boxes, so the cap is never reached and the very last ones count."""
     count, classes = (2000, 20) if is_fast else (250, 18 if backend == "cuda" else 5)
@@ -160,6 +161,7 @@ def test_suppression_goes_on_past_a_shortlist(check, backend, is_fast, layout, o
 
 
 @KERNELS
+@pytest.mark.large
 def test_there_is_no_hidden_cap(run, is_fast):
     count = 8000 if is_fast else 700
     found = run(apart(count), torch.full((1, count, 1), 0.5), max_detections=10_000)
@@ -168,6 +170,7 @@ def test_there_is_no_hidden_cap(run, is_fast):
 
 @KERNELS
 @pytest.mark.parametrize("classes", [1, pytest.param(2, marks=pytest.mark.native_only)])
+@pytest.mark.large
 def test_the_best_of_very_many(run, is_fast, classes):
     count = 400_000 if is_fast else 5000
     scores = scene("scattered", count)[1]
@@ -176,6 +179,7 @@ def test_the_best_of_very_many(run, is_fast, classes):
 
 
 @KERNELS
+@pytest.mark.large
 def test_copies_of_an_untrained_head_give_equal_results(run, is_fast):
     copies, count, classes = (32, 2100, 80) if is_fast else (2, 100, 20)
     boxes = scene("untrained", count)[0][None]

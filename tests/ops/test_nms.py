@@ -175,6 +175,7 @@ def test_random_calls_of_every_op_match_the_reference(backend):
 
 @pytest.mark.backends("cpu", "cuda")
 @pytest.mark.parametrize("spread", ["uniform", "ties", "outliers"])
+@pytest.mark.large
 def test_long_lists_are_sorted(keep, backend, device, spread):
     count = 70_000 if backend == "cpu" or device.type == "cuda" else 2500
     _, scores = scene("scattered", count)

@@ -80,6 +80,7 @@ def test_tensors_on_another_gpu_than_the_current(name, backend):
 
 
 @pytest.mark.parametrize("name", SCENES)
+@pytest.mark.large
 def test_more_tiles_than_can_run_at_once_agree_with_the_cpu(name, backend, device):
     """Blocks wait for each other here, which no emulator shows."""
     boxes, scores = scene(name, 300_000)
@@ -88,6 +89,7 @@ def test_more_tiles_than_can_run_at_once_agree_with_the_cpu(name, backend, devic
         assert_equal(ops.nms(boxes.to(device), scores.to(device), 0.5, backend=backend), expected)
 
 
+@pytest.mark.large
 def test_a_full_batch_agrees_with_the_cpu(backend, device):
     boxes, scores = batch(32, 8400, 80, passing=0.001)
     options = {"score_threshold": 0.001, "iou_threshold": 0.7, "multi_label": True}

@@ -53,9 +53,8 @@ def runs_reference(
         return traced.runs_reference(backend, device, double, op, spec, options)
     if double and backend is None:
         return True
-    try:
-        chosen = _chosen[backend, device, op, spec, options]
-    except KeyError:
+    chosen = _chosen.get((backend, device, op, spec, options), ...)
+    if chosen is ...:
         chosen = _choose(backend, device, op, spec, options)
     if double and chosen is not None:
         raise TypeError(f"backend={backend!r} has no float64 kernels: leave backend out to run the reference")
