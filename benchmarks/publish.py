@@ -4,6 +4,7 @@ A page asks for one with a comment on a line of its own. What follows, up to <!-
 
   <!-- table: TITLE -->                      the cases named "TITLE, ...", with a column per peer
   <!-- table: TITLE; columns: A | B -->      with the fastest peer, and only these others
+  <!-- table: TITLE; rate: HEADING -->       with a column of our calls per second
   <!-- mean: TITLE; matching: PATTERN -->    their geometric mean, over the labels that match
   <!-- chart: TITLE; file: F; title: T -->   a picture of them
   <!-- headlines: DEVICE -->                 the cases marked as headlines

@@ -1,4 +1,4 @@
-"""The packages of the ``train`` extra, which the ops and the demo do without."""
+"""The packages of the extras, which the ops and the demo do without."""
 
 import importlib
 from types import ModuleType

@@ -70,3 +70,21 @@ current_stream: Callable[[int], int] = _find("_C._cuda_getCurrentRawStream") or 
 def version(tensor: Tensor) -> Any:
     """A value that changes when ``tensor`` is edited in place. The public way waits for a GPU."""
     return tensor._version if hasattr(tensor, "_version") else tensor.tolist()
+
+
+PackedConv = Callable[[Tensor], Tensor]
+
+
+def can_pack_conv() -> bool:
+    """Whether ``pack_conv`` works. The public way is to call the ``nn.Conv2d``, at up to thrice the time."""
+    names = ("_reorder_convolution_weight", "_convolution_pointwise")
+    return torch.backends.mkldnn.is_available() and all(_find(f"ops.mkldnn.{name}") for name in names)
+
+
+def pack_conv(conv: torch.nn.Conv2d, slope: float | None, shape: torch.Size) -> PackedConv:
+    """A float32 CPU convolution and a leaky ReLU of this slope, with weights laid out for this input."""
+    window = conv.padding, conv.stride, conv.dilation, conv.groups
+    weight = torch.ops.mkldnn._reorder_convolution_weight(conv.weight, *window, shape)
+    rest = (weight, conv.bias, *window, *(("none", []) if slope is None else ("leaky_relu", [slope])), None)
+    convolve = torch.ops.mkldnn._convolution_pointwise.default
+    return lambda x: convolve(x, *rest)

@@ -13,16 +13,19 @@ def select(cases, title):
     return {case.name[len(title) + 2 :]: case for case in cases if case.name.startswith(f"{title}, ")}
 
 
-def table(rows, columns=None):
+def table(rows, columns=None, rate=()):
     """A row per case, with our time, the floor's, and each peer's as a multiple of ours.
 
     ``columns`` names the peers to show. The fastest peer is then shown too, whichever it is.
+    ``rate`` has the title of a column of our calls per second.
     """
     if not rows:
         return NOT_MEASURED
     cases = list(rows.values())
     names = list(dict.fromkeys(name for case in cases for name in case.figures if name != OURS))
     cells = {"": list(rows), "Time": [show_time(case.figures[OURS]["seconds"]) for case in cases]}
+    for title in rate:
+        cells[title] = [_rounded(1 / case.figures[OURS]["seconds"]) for case in cases]
     for floor in (name for name in names if name.startswith(FLOOR) and columns != []):
         cells["Floor"] = [_or_blank(case, floor, lambda x: show_time(x["seconds"])) for case in cases]
     if columns is not None:

@@ -15,10 +15,11 @@ from label_files import put, put_image, scenes, write
 from PIL import Image
 from runs import same_weights
 
-from yolo_fast import training
+from yolo_fast import __version__, training
+from yolo_fast.cli import main
 from yolo_fast.data import load_dataset
 
-EXTRAS = ["matplotlib", "torchvision", "yaml", "faster_coco_eval"]
+EXTRAS = ["matplotlib", "torchvision", "yaml", "faster_coco_eval", "av", "onnx", "onnxruntime", "openvino"]
 
 
 def test_the_demo_runs_without_the_train_extra(tmp_path):
@@ -32,6 +33,12 @@ def test_the_demo_runs_without_the_train_extra(tmp_path):
     assert 'pip install "yolo_fast[train]"' in done.stdout
     assert re.fullmatch(r"mAP50 [01]\.\d+", done.stdout.splitlines()[-1])
     assert Image.open(tmp_path / "runs/demo/samples.jpg").width > 400
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"yolo-fast {__version__}\n"
 
 
 def test_a_killed_run_resumes_to_the_same_result(run, tmp_path):

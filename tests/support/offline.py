@@ -3,6 +3,7 @@
 import atexit
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ def set_up():
     (folder / "Ultralytics").mkdir()
     # Ultralytics fetches this font even when it is told to stay offline. Any TrueType file stands in for it.
     (folder / "Ultralytics" / "Arial.ttf").write_bytes(ImageFont.load_default(10).font_bytes)
+    sys.modules["openvino_telemetry"] = None  # OpenVINO would report its own import through it
     os.environ.update(
         YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_CONFIG_DIR=str(folder), ORT_DISABLE_TELEMETRY="1"
     )

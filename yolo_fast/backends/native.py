@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,9 @@ from yolo_fast.torch_internals import current_device, current_stream
 MODULES = Path(__file__).parents[1] / "_native"
 
 _ALIGNMENT = 256  # of the arrays in an arena
+
+# For a small call between those of another thread pool, whose cores OpenMP's threads would keep spinning on.
+ONE_THREAD = ContextVar("ONE_THREAD", default=False)
 
 _forked = False
 
@@ -66,7 +70,9 @@ class CpuKernels(Kernels):
         self.module = module
 
     def run(self, kernel: str, *arguments: Any) -> Any:
-        return getattr(self.module, kernel)(1 if _forked else torch.get_num_threads(), *arguments)
+        return getattr(self.module, kernel)(
+            1 if _forked or ONE_THREAD.get() else torch.get_num_threads(), *arguments
+        )
 
 
 class CudaKernels(Kernels):

@@ -10,7 +10,7 @@ from typing import Any
 from yolo_fast import training
 from yolo_fast.data import Dataset, load_dataset
 from yolo_fast.evaluation.report import describe
-from yolo_fast.inference.files import RESULTS
+from yolo_fast.inference.results import RESULTS
 
 
 def tell(message: str, *more: str) -> None:
@@ -53,9 +53,20 @@ def run_detect(**arguments: Any) -> int:
     errors = [record["error"] for record in records if "error" in record]
     for error in errors:
         tell(f"error: {error}")
-    count = sum(len(record["detections"]) for record in records)
-    print(f"{count} objects in {len(records) - len(errors)} images: see {Path(arguments['out'], RESULTS)}")
+    images = [record for record in records if "width" in record]
+    if images or not any("video" in record for record in records):
+        print(f"{sum(len(record['detections']) for record in images)} objects in {len(images)} images")
+    for record in records:
+        if record.get("frames"):
+            speed = f", at {record['fps']:.1f} frames per second" if record["fps"] else ""
+            print(f"{record['objects']} objects in {record['frames']} frames of {record['video']}{speed}")
+    print(f"See {Path(arguments['out'], RESULTS)}")
     return int(bool(errors))
+
+
+def run_export(out: str, **arguments: Any) -> None:
+    detector = _detector(arguments, device="cpu", runtime="torch")
+    print(f"Saved {detector.export(out, **arguments)}: its metadata says how to prepare an image")
 
 
 def run_anchors(as_json: bool = False, **arguments: Any) -> None:
@@ -74,10 +85,9 @@ def _take(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: arguments.pop(name) for name in names if name in arguments}
 
 
-def _detector(arguments: dict[str, Any]) -> training.Detector:
-    return training.load_detector(
-        **_take(arguments, "model", "weights", "names", "size", "device", "backend")
-    )
+def _detector(arguments: dict[str, Any], **fixed: Any) -> training.Detector:
+    names = ("model", "weights", "names", "size", "device", "backend", "runtime", "precision")
+    return training.load_detector(**_take(arguments, *names), **fixed)
 
 
 def _dataset(arguments: dict[str, Any]) -> Dataset:

@@ -5,15 +5,22 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
+import yolo_fast
 from yolo_fast import backends, models
 from yolo_fast.cli import commands
 from yolo_fast.evaluation import evaluator
+from yolo_fast.inference.results import FORMATS
+from yolo_fast.inference.runtimes import PRECISIONS, RUNTIMES
 from yolo_fast.training.demo import MINUTES
 from yolo_fast.training.options import DEFAULT_MODEL, DetectionOptions, Options, PretrainingOptions
 
 _DATA = "a Pascal VOC, YOLO or COCO data set: its folder, data.yaml or JSON file"
+_NMS_DEFAULTS = {"score_threshold": 0.25, "iou_threshold": 0.45, "max_detections": 300}
+_RUNNING = ("--runtime", "--precision", "--backend", "--device", "--quiet")
 _SHARED: dict[str, dict[str, Any]] = {
     "--backend": {"choices": backends.NAMES, "help": "of the ops (default: the fastest that runs)"},
+    "--runtime": {"choices": ["auto", *RUNTIMES], "help": "of the network (default: the fastest installed)"},
+    "--precision": {"choices": PRECISIONS, "help": "of the network (default float32)"},
     "--device": {"help": "such as cpu, cuda:1 or just 1 (default: a GPU if there is one)"},
     "--workers": {
         "type": int,
@@ -31,6 +38,7 @@ def make_parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(
         "yolo-fast", description="Train, evaluate and run YOLO detectors on fused kernels."
     )
+    root.add_argument("--version", action="version", version=f"%(prog)s {yolo_fast.__version__}")
     subparsers = root.add_subparsers(required=True, metavar="COMMAND")
 
     def add(command: Callable[..., int | None], text: str) -> argparse.ArgumentParser:
@@ -64,19 +72,28 @@ def make_parser() -> argparse.ArgumentParser:
     )
 
     parser = add(commands.run_eval, "measure a detector's VOC and COCO mAP")
-    _add_detector(parser, "data", _DATA, evaluator.NMS_OPTIONS)
+    _add_detector(parser, evaluator.NMS_OPTIONS)
+    parser.add_argument("data", metavar="DATA", help=_DATA)
+    _add_shared(parser, *_RUNNING)
     parser.add_argument("--split", choices=["train", "val", "test", "all"], help="default: test, else val")
     parser.add_argument("--batch-size", type=int, metavar="N")
     _add_shared(parser, "--json", "--skip-unreadable", "--workers")
 
-    parser = add(commands.run_detect, "draw a detector's boxes on images, and list them as JSON")
-    _add_detector(
-        parser,
-        "images",
-        "files, or folders of them",
-        {"score_threshold": 0.25, "iou_threshold": 0.45, "max_detections": 300},
+    parser = add(commands.run_detect, "find objects in images, videos or a camera's view")
+    _add_detector(parser, _NMS_DEFAULTS)
+    parser.add_argument(
+        "images", metavar="SOURCE", nargs="+", help="images, folders of them, videos, or a camera's number"
     )
     parser.add_argument("--out", metavar="DIR", required=True)
+    parser.add_argument(
+        "--format", choices=FORMATS, action="append", dest="formats", help="results beside detections.json"
+    )
+    parser.add_argument("--no-draw", action="store_false", dest="draw", help="write no pictures or videos")
+    _add_shared(parser, *_RUNNING)
+
+    parser = add(commands.run_export, "write a detector as one ONNX file, with its decoding and NMS")
+    _add_detector(parser, _NMS_DEFAULTS)
+    parser.add_argument("--out", metavar="FILE", required=True)
 
     parser = add(commands.run_anchors, "fit anchors to a data set's boxes")
     parser.add_argument("data", metavar="DATA", help=_DATA)
@@ -119,11 +136,8 @@ def _add_run(parser: argparse.ArgumentParser, data: str, model: str, options: ty
         recipe.add_argument(f"--{option.name.replace('_', '-')}", help=text, **how)
 
 
-def _add_detector(parser: argparse.ArgumentParser, subject: str, text: str, nms: dict[str, Any]) -> None:
+def _add_detector(parser: argparse.ArgumentParser, nms: dict[str, Any]) -> None:
     parser.add_argument("model", metavar="MODEL", help="a checkpoint; or a darknet .cfg or a network's name")
-    parser.add_argument(
-        subject, metavar=subject.upper(), nargs="+" if subject == "images" else None, help=text
-    )
     parser.add_argument("--weights", metavar="FILE", help="darknet weights (default: those beside the .cfg)")
     parser.add_argument(
         "--names",
@@ -141,4 +155,3 @@ def _add_detector(parser: argparse.ArgumentParser, subject: str, text: str, nms:
             metavar="N" if kind is int else "X",
             help=f"default {nms[name]}",
         )
-    _add_shared(parser, "--backend", "--device", "--quiet")

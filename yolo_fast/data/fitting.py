@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.nn import functional
 
 from yolo_fast.data.images import read_picture, xyxy
 
@@ -53,6 +54,21 @@ class InputTransform(NamedTuple):
         canvas.paste(self.resize(image), self.corner)
         return canvas
 
+    def apply_to_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        """``apply`` for uint8 ``[H, W, 3]``, four times as fast. A rare value differs from Pillow's by 1."""
+        if pixels.strides[2] < 0:  # BGR seen as RGB: reversing the channels costs less after the resize
+            return self.apply_to_pixels(pixels[..., ::-1]).take([2, 1, 0], axis=2)
+        (height, width), (x, y) = self.inner, self.corner
+        if (height, width) != self.size:
+            image = as_batch(np.require(pixels, requirements=["C", "W"]))
+            image = functional.interpolate(image, (height, width), mode="bilinear", antialias=True)
+            pixels = image.numpy()[0].transpose(1, 2, 0)
+        if (height, width) == self.canvas:
+            return np.require(pixels, requirements=["C", "W"])
+        canvas = np.full((*self.canvas, 3), GREY[0], np.uint8)
+        canvas[y : y + height, x : x + width] = pixels
+        return canvas
+
     def to_canvas(self, boxes: np.ndarray) -> np.ndarray:
         """Pixel xyxy boxes of the image, on the canvas."""
         return boxes * xyxy(self.inner) / xyxy(self.size) + self.corner * 2
@@ -62,6 +78,11 @@ class InputTransform(NamedTuple):
         return ((boxes - self.corner * 2) * xyxy(self.size) / xyxy(self.inner)).clip(0, xyxy(self.size))
 
 
-def stack(images: Sequence[Image.Image]) -> Tensor:
+def as_batch(pixels: np.ndarray) -> Tensor:
+    """``[H, W, 3]`` as ``[1, 3, H, W]``. With NumPy's ``[None]``, torch would not see channels last."""
+    return torch.from_numpy(pixels).unsqueeze(0).permute(0, 3, 1, 2)
+
+
+def stack(images: Sequence[Image.Image | np.ndarray]) -> Tensor:
     """RGB images of one size as uint8 ``[N, 3, H, W]``, channels last."""
     return torch.from_numpy(np.stack([np.asarray(image) for image in images])).permute(0, 3, 1, 2)

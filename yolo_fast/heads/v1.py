@@ -135,4 +135,4 @@ class YOLOv1(Head):
         if self.is_flat:
             return levels[0].flatten(1)
         cells = levels[0].permute(0, 2, 3, 1)
-        return cells.reshape(len(cells), *self.grid, 5 * self.boxes_per_cell + self.num_classes)
+        return cells.reshape(cells.shape[0], *self.grid, 5 * self.boxes_per_cell + self.num_classes)

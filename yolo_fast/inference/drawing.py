@@ -1,6 +1,7 @@
 """Detections drawn on images."""
 
 import colorsys
+import functools
 import math
 from collections.abc import Sequence
 
@@ -12,13 +13,14 @@ from yolo_fast.data.fitting import InputTransform
 from yolo_fast.inference.detector import ImageDetections
 
 _TILE = 400
+_font = functools.lru_cache(maxsize=8)(ImageFont.load_default)
 
 
 def draw(image: Image.Image, found: ImageDetections, names: Sequence[str]) -> Image.Image:
     """A copy with the boxes. Pillow's font has only ASCII, so other names show as their number."""
     image = image.copy()
     pen, line = ImageDraw.Draw(image), max(2, round(max(image.size) / 400))
-    font = ImageFont.load_default(6 * line)
+    font = _font(6 * line)
     for box, score, label in reversed(list(zip(*(array.tolist() for array in found), strict=True))):
         colour = tuple(round(255 * value) for value in colorsys.hsv_to_rgb(label * 0.382 % 1, 0.65, 1))
         text = f"{names[label] if names[label].isascii() else label} {score:.2f}"

@@ -1,103 +1,141 @@
-"""The ``detect`` command: a detector run over files, with its results written to a folder."""
+"""The ``detect`` command: a detector run over images, videos and cameras, with its results in a folder."""
 
-import errno
-import json
+import contextlib
 import os
-from collections.abc import Iterable
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from yolo_fast import output_files
-from yolo_fast.data import DataError, files, read_image
-from yolo_fast.inference import drawing
-from yolo_fast.inference.detector import Detector
+from yolo_fast.data import files
+from yolo_fast.inference import frames, results
+from yolo_fast.inference.detector import Detector, ImageDetections
 from yolo_fast.inference.output_folder import OutputFolder
+from yolo_fast.inference.results import FORMATS, RESULTS, Record, Writer
+from yolo_fast.inference.video import Frame, Source
 from yolo_fast.progress import progress_bar
 
-RESULTS = "detections.json"
+_UNWRITTEN = 3  # frames that may wait to be written
 
 
 def detect_files(
     detector: Detector,
-    images: Iterable[str | Path],
+    images: Iterable[str | Path | int] | str | Path | int,
     out: str | Path,
     *,
+    formats: Iterable[str] | str = (),
+    draw: bool = True,
     quiet: bool = False,
     **nms_options: Any,
-) -> list[dict[str, Any]]:
-    """Write a picture for each image, or a folder's, and detections.json into ``out``. Gives its records.
+) -> list[Record]:
+    """Detect in images, folders of them, videos and cameras, and write detections.json into ``out``.
 
-    An unreadable image gets a record with an ``error``, and stops no other.
+    ``formats`` adds ``"yolo"`` txt files or ``"coco"`` results, and ``draw`` each source with its boxes.
+    Gives each image's record, and for each video a summary with its ``frames``, ``objects`` and ``fps``.
+    What is unreadable gets an ``error``, and stops nothing else. Ctrl-C loses nothing already found.
     """
+    extra = {formats} if isinstance(formats, str) else set(formats)
+    if unknown := extra - FORMATS.keys():
+        raise ValueError(f"formats are {', '.join(FORMATS)}, got {', '.join(sorted(unknown))}")
+    extra.discard("json")
+    # The JSON comes last, since the pictures add to its records.
+    kinds: list[type[Writer]] = [
+        *[results.PictureWriter] * draw,
+        *(FORMATS[name] for name in sorted(extra)),
+        FORMATS["json"],
+    ]
     with output_files.locked(Path(out), "detect"):
         folder = OutputFolder(Path(out))
-        pictures = _plan_pictures(_list_images(images, folder), folder)
-        folder.check([RESULTS, *pictures.values()])
-        records: list[dict[str, Any]] = []
+        sources = frames.list_sources(images, is_output=folder.wrote)
+        stems = _unique_stems(sources, with_suffix=not extra)
+        writers = [kind(folder, stems, detector.names) for kind in kinds]
+        _check_planned([name for writer in writers for name in writer.planned()], sources, folder)
+        recorder = _Recorder(writers, detector.names)
         try:
-            with progress_bar("Detecting", len(pictures), quiet) as bar:
-                for path, name in pictures.items():
-                    records.append(
-                        {"image": str(path), **_detect_file(detector, path, folder, name, nms_options)}
-                    )
-                    bar.update()
-        finally:
-            if records:
-                with folder.writing(RESULTS) as partial:
-                    partial.write_text(json.dumps(records, indent=1))
-    return records
-
-
-def _detect_file(
-    detector: Detector, path: Path, folder: OutputFolder, name: str, nms_options: dict[str, Any]
-) -> dict[str, Any]:
-    try:
-        image = read_image(path)
-    except DataError as error:
-        return {"error": str(error), "detections": []}
-    found = detector(image, **nms_options)
-    detections = [
-        {"name": detector.names[label], "label": label, "score": round(score, 4), "box": box}
-        for box, score, label in zip(
-            found.boxes.round(2).tolist(), found.scores.tolist(), found.labels.tolist(), strict=True
-        )
-    ]
-    record = {"width": image.width, "height": image.height, "detections": detections}
-    try:
-        with folder.writing(name) as partial:
-            drawing.draw(image, found, detector.names).save(partial, quality=90)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            with (
+                contextlib.closing(detector.on_sources(sources, **nms_options)) as found,
+                contextlib.closing(recorder),
+            ):
+                for frame, detections in _with_progress(found, len(sources), quiet):
+                    recorder.add(frame, detections)
+        except KeyboardInterrupt as error:
+            if recorder.records:
+                error.add_note(f"What was found until now is in {Path(out, RESULTS)}")
             raise
-        return {"error": f"{path}: its picture cannot be written ({error})", **record}
-    return {"picture": name, **record}
+    return list(recorder.records.values())
 
 
-def _list_images(images: Iterable[str | Path], folder: OutputFolder) -> list[Path]:
-    paths: list[Path] = []
-    for entry in map(Path, [images] if isinstance(images, str | Path) else images):
-        if not entry.exists():
-            raise DataError(f"{entry}: no such file or folder")
-        found = [entry]
-        if entry.is_dir():  # an earlier call's pictures are no input
-            found = [path for path in files.images_among(files.walk(entry)) if not folder.wrote(path)]
-            if not found:
-                raise DataError(f"{entry}: no images in this folder")
-        paths += found
-    return list(dict.fromkeys(paths))
+class _Recorder:
+    """Hands frames to the writers in a thread of their own, beside the network and out of Ctrl-C's reach."""
+
+    def __init__(self, writers: Sequence[Writer], names: Sequence[str]) -> None:
+        self.records: dict[Source, Record] = {}
+        self._writers, self._names, self._began = writers, names, 0.0
+        self._thread = ThreadPoolExecutor(1)
+        self._jobs: deque[Future[None]] = deque()
+
+    def add(self, frame: Frame, found: ImageDetections | None) -> None:
+        self._jobs.append(self._thread.submit(self._write, frame, found))
+        while len(self._jobs) > _UNWRITTEN:
+            self._jobs.popleft().result()
+
+    def close(self) -> None:
+        self._jobs += [self._thread.submit(writer.close) for writer in self._writers]
+        self._thread.shutdown()
+        for job in self._jobs:
+            job.result()
+
+    def _write(self, frame: Frame, found: ImageDetections | None) -> None:
+        record = results.make_record(frame, found, self._names)
+        for writer in self._writers:
+            writer.add(frame, found, record)
+        if "video" not in record:
+            self.records[frame.source] = record
+            return
+        if frame.source not in self.records:
+            self._began = time.monotonic()
+            self.records[frame.source] = {"video": record["video"], "frames": 0, "objects": 0, "fps": None}
+        summary = self.records[frame.source]
+        summary["frames"] += found is not None
+        summary["objects"] += len(record["detections"])
+        if summary["frames"] > 1:  # the first also waits for the network to be converted
+            summary["fps"] = (summary["frames"] - 1) / max(time.monotonic() - self._began, 1e-9)
+        summary |= {key: record[key] for key in ("picture", "error") if key in record and key not in summary}
 
 
-def _plan_pictures(paths: list[Path], folder: OutputFolder) -> dict[Path, str]:
-    """A file name for each image's picture."""
-    names: dict[Path, str] = {}
+def _with_progress(
+    found: Iterable[tuple[Frame, ImageDetections | None]], sources: int, quiet: bool
+) -> Iterator[tuple[Frame, ImageDetections | None]]:
+    """An image counts as one frame, and a video as all of its own once it is open."""
+    with progress_bar("Detecting", sources, quiet, unit=" frames") as bar:
+        source = None
+        for frame, detections in found:
+            if frame.video is not None and frame.source != source:
+                source, length = frame.source, frame.video.length
+                bar.total = bar.total and length and bar.total + length - 1
+            yield frame, detections
+            bar.update()
+
+
+def _unique_stems(sources: Sequence[Source], with_suffix: bool) -> dict[Source, str]:
+    """A name for each source's files. ``with_suffix``, a.png and a.jpg may both keep theirs."""
+    stems: dict[Source, str] = {}
     uses: dict[str, int] = {}
-    inputs = {os.path.realpath(path) for path in paths}
-    for path in paths:
-        stem, suffix = path.stem, path.suffix if path.suffix.lower() in (".jpg", ".jpeg", ".png") else ".jpg"
-        while (key := files.fold(stem + suffix)) in uses:
+    for source in sources:
+        stem = f"camera{source}" if isinstance(source, int) else source.stem
+        while (key := files.fold(stem + results.picture_suffix(source) * with_suffix)) in uses:
             uses[key] += 1
             stem = f"{stem}-{uses[key]}"
-        uses[key], names[path] = 1, stem + suffix
-        if os.path.realpath(target := folder.path / names[path]) in inputs:
-            raise ValueError(f"{target} would be overwritten: choose another --out")
-    return names
+        uses[key], stems[source] = 1, stem
+    return stems
+
+
+def _check_planned(names: Sequence[str], sources: Sequence[Source], folder: OutputFolder) -> None:
+    inputs = {os.path.realpath(source) for source in sources if isinstance(source, Path)}
+    for name in names:
+        if os.path.realpath(folder.path / name) in inputs:
+            raise ValueError(f"{folder.path / name} would be overwritten: choose another --out")
+    folder.check(names)

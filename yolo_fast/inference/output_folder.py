@@ -20,7 +20,7 @@ class OutputFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._digests: dict[str, set[str]] = {}
+        self._digests: dict[str, set[str]] = {}  # of earlier calls; this one writes each file once
         with contextlib.suppress(FileNotFoundError), open(path / MANIFEST, "rb") as manifest:
             for line in manifest:
                 with contextlib.suppress(ValueError, TypeError):  # a line that a full disk cut short
@@ -29,6 +29,8 @@ class OutputFolder:
 
     def wrote(self, file: Path) -> bool:
         """Whether this is one of the folder's own files, as it was written."""
+        if not self._digests:
+            return False
         name = Path(os.path.relpath(file.parent.resolve() / file.name, self.path.resolve())).as_posix()
         is_listed = name in self._digests and file.is_file() and not file.is_symlink()
         return is_listed and output_files.digest(file) in self._digests[name]
@@ -47,7 +49,6 @@ class OutputFolder:
             yield partial
             self.check([name])
             digest = output_files.digest(partial)
-            if digest not in self._digests.setdefault(name, set()):
+            if digest not in self._digests.get(name, ()):
                 with open(self.path / MANIFEST, "a", encoding="ascii") as manifest:
                     manifest.write(f"\n{json.dumps([name, digest])}")
-                self._digests[name].add(digest)

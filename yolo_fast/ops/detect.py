@@ -11,6 +11,7 @@ from yolo_fast import backends, reference
 from yolo_fast.detections import Detections, Options, as_classes
 from yolo_fast.geometry import Prediction, Shape, as_tensors, check_image_size
 from yolo_fast.heads import Head, YOLOv1, check_head
+from yolo_fast.ops import onnx_export
 from yolo_fast.ops.library import check_tensors, define_without_gradient, profiled
 from yolo_fast.ops.multiclass_nms import OPTIONS_AND_RESULT, allocate, settings, suppress
 from yolo_fast.ops.plan import Plan, head_of
@@ -42,12 +43,17 @@ def detect(
     options = Options(
         score_threshold, iou_threshold, max_detections, multi_label, class_agnostic, as_classes(classes)
     )
+    plain = is_plain(tensors)
+    if not plain and onnx_export.is_exporting():
+        boxes, scores = candidates(tensors, head, image_size, multi_label)
+        options.check(*scores.shape[1:])
+        return onnx_export.multiclass_nms(boxes, scores, options)
     double = torch.float64 in [tensor.dtype for tensor in tensors]
     if backends.runs_reference(backend, tensors[0].device, double, "detect", head.spec):
         with profiled("detect"):
             return reference.detect(tensors, head, image_size=image_size, **options._asdict())
     size = None if image_size is None else check_image_size(image_size)
-    run = _detect if is_plain(tensors) else _op
+    run = _detect if plain else _op
     return Detections(*run(tensors, head.spec, size, *options, backend))
 
 

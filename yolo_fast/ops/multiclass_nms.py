@@ -8,6 +8,7 @@ from torch import Tensor
 
 from yolo_fast import backends, reference
 from yolo_fast.detections import Detections, Options, as_classes, check_batch
+from yolo_fast.ops import onnx_export
 from yolo_fast.ops.library import check_tensors, define_without_gradient, profiled
 from yolo_fast.ops.nms import is_double
 from yolo_fast.torch_internals import is_plain
@@ -43,10 +44,13 @@ def multiclass_nms(
         score_threshold, iou_threshold, max_detections, multi_label, class_agnostic, as_classes(classes)
     )
     check_batch(boxes, scores, options)
+    plain = is_plain((boxes, scores))
+    if not plain and onnx_export.is_exporting():
+        return onnx_export.multiclass_nms(boxes, scores, options)
     if backends.runs_reference(backend, boxes.device, is_double(boxes, scores), "multiclass_nms"):
         with profiled("multiclass_nms"):
             return reference.multiclass_nms(boxes, scores, **options._asdict())
-    if is_plain((boxes, scores)):
+    if plain:
         return suppress(boxes, scores, options, backend)
     return Detections(*_op(boxes, scores, *options, backend))
 

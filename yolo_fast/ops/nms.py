@@ -5,6 +5,7 @@ from torch import Tensor
 
 from yolo_fast import backends, reference
 from yolo_fast.detections import check_list
+from yolo_fast.ops import onnx_export
 from yolo_fast.ops.library import check_tensors, define_without_gradient, profiled
 from yolo_fast.torch_internals import is_plain
 
@@ -17,11 +18,13 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, *, backend: str | N
     On a GPU the call waits for the length of its result.
     """
     check_list(boxes, scores, None, iou_threshold)
-    device = boxes.device
+    device, plain = boxes.device, is_plain((boxes, scores))
+    if not plain and onnx_export.is_exporting():
+        return onnx_export.nms(boxes, scores, None, iou_threshold)
     if backends.runs_reference(backend, device, is_double(boxes, scores), "nms"):
         with profiled("nms"):
             return reference.nms(boxes, scores, iou_threshold)
-    if is_plain((boxes, scores)):
+    if plain:
         return _keep(boxes, scores, None, iou_threshold, backend, device)
     return _nms_op(boxes, scores, iou_threshold, backend)
 
@@ -34,11 +37,13 @@ def batched_nms(
     The numbers are compared as they are, so any values will do and no coordinate is shifted or rounded.
     """
     check_list(boxes, scores, idxs, iou_threshold)
-    device = boxes.device
+    device, plain = boxes.device, is_plain((boxes, scores, idxs))
+    if not plain and onnx_export.is_exporting():
+        return onnx_export.nms(boxes, scores, idxs, iou_threshold)
     if backends.runs_reference(backend, device, is_double(boxes, scores), "batched_nms"):
         with profiled("batched_nms"):
             return reference.batched_nms(boxes, scores, idxs, iou_threshold)
-    if is_plain((boxes, scores, idxs)):
+    if plain:
         return _keep(boxes, scores, _as_integers(idxs), iou_threshold, backend, device)
     return _batched_nms_op(boxes, scores, idxs, iou_threshold, backend)
 

@@ -45,7 +45,10 @@ class Layer(NamedTuple):
     def split(self, pred: Tensor) -> tuple[Tensor, ...]:
         """The logits of boxes, objectness and classes, each ``[N, A, channels, H, W]``."""
         num_classes = self.head.num_classes
-        return pred.unflatten(1, (self.shape[1], 5 + num_classes)).split([4, 1, num_classes], 2)
+        # After unflatten, ONNX's tracing exporter would fix the batch size.
+        return pred.reshape(pred.shape[0], self.shape[1], 5 + num_classes, *self.shape[2:]).split(
+            [4, 1, num_classes], 2
+        )
 
     def at(self, values: Tensor, slot: Tensor, valid: Tensor) -> Tensor:
         """``[P, channels]`` of ``values [N, A, channels, H, W]``, with 0 where a slot is not valid."""

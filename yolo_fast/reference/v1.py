@@ -122,17 +122,18 @@ def _pixel_boxes(box: Tensor, head: YOLOv1, geometry: Geometry) -> Tensor:
 
 def _scores(confidence: Tensor, classes: Tensor) -> Tensor:
     """``[N, A, C]``, by box number and then cell."""
-    return (confidence.mT[..., None] * classes[:, None]).flatten(1, 2)
+    return (confidence.transpose(1, 2)[..., None] * classes[:, None]).flatten(1, 2)
 
 
 def split(tensor: Tensor, head: YOLOv1) -> tuple[Tensor, Tensor, Tensor]:
     """Coordinates ``[N, cells, B, 4]``, confidences ``[N, cells, B]`` and classes ``[N, cells, C]``."""
-    batch, cells = len(tensor), head.grid[0] * head.grid[1]
+    batch, cells = tensor.shape[0], head.grid[0] * head.grid[1]
     per_cell, num_classes = head.boxes_per_cell, head.num_classes
     if head.layout == "darknet":
         parts = tensor.split([cells * num_classes, cells * per_cell, cells * per_cell * 4], 1)
-        classes, confidence, box = (part.unflatten(1, (cells, -1)) for part in parts)
-        return box.unflatten(2, (per_cell, 4)), confidence, classes
+        sizes = [(num_classes,), (per_cell,), (per_cell, 4)]
+        classes, confidence, box = (x.reshape(batch, cells, *s) for x, s in zip(parts, sizes, strict=True))
+        return box, confidence, classes
     boxes, classes = tensor.reshape(batch, cells, 5 * per_cell + num_classes).split(
         [5 * per_cell, num_classes], 2
     )

@@ -88,7 +88,9 @@ def distance_term(
 
 
 def decode(pred: list[Tensor], head: YOLOv8, geometry: Geometry) -> tuple[Tensor, Tensor]:
-    return pixel_boxes(pred[0], head, geometry).permute(1, 2, 0).contiguous(), pred[1].sigmoid().mT
+    return pixel_boxes(pred[0], head, geometry).permute(1, 2, 0).contiguous(), pred[1].sigmoid().transpose(
+        1, 2
+    )
 
 
 def pixel_boxes(logits: Tensor, head: YOLOv8, geometry: Geometry) -> Tensor:

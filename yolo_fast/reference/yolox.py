@@ -99,7 +99,7 @@ def decode(pred: list[Tensor], head: YOLOX, geometry: Geometry) -> tuple[Tensor,
     outputs = _joined(pred)
     cell, stride = points(head.strides, geometry, outputs)
     boxes = _boxes(outputs[:, :4].transpose(0, 1), cell[:, None], stride)
-    return as_xyxy(boxes), (outputs[:, 4:5].sigmoid() * outputs[:, 5:].sigmoid()).mT
+    return as_xyxy(boxes), (outputs[:, 4:5].sigmoid() * outputs[:, 5:].sigmoid()).transpose(1, 2)
 
 
 def _joined(pred: list[Tensor]) -> Tensor:

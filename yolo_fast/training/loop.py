@@ -17,7 +17,7 @@ from yolo_fast.data.batches import Batch, BatchSpec, Loader, Source, shuffled
 from yolo_fast.evaluation import plots
 from yolo_fast.evaluation.distributed import DistributedContext
 from yolo_fast.extras import MissingExtra
-from yolo_fast.inference.detector import as_input
+from yolo_fast.inference.runtimes import as_input
 from yolo_fast.models import checkpoint
 from yolo_fast.models.checkpoint import Checkpoint
 from yolo_fast.training import run_folder

@@ -12,7 +12,7 @@ from yolo_fast.data.batches import Batch, Loader, in_order
 from yolo_fast.data.folders import Crops, ImageFolders, load_folders
 from yolo_fast.evaluation import distributed
 from yolo_fast.evaluation.distributed import DistributedContext
-from yolo_fast.inference.detector import as_input
+from yolo_fast.inference.runtimes import as_input
 from yolo_fast.models import sources
 from yolo_fast.models.checkpoint import Checkpoint
 from yolo_fast.training import run_folder
