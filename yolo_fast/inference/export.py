@@ -57,9 +57,11 @@ class _WithNms(nn.Module):
 
 def _trace(module: nn.Module, images: Tensor) -> Any:
     """The ``ModelProto``, without the exporter's chatter or its record of this machine's source files."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    levels = {
+        logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnx_ir", "onnxscript"))
+    }
+    for logger in levels:
+        logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
@@ -72,7 +74,8 @@ def _trace(module: nn.Module, images: Tensor) -> Any:
                 verbose=False,
             )
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)
     assert program is not None
     for graph in program.model.graphs():
         for item in (graph, *graph):

@@ -19,6 +19,8 @@ Part = Literal["all", "box", "class"]
 
 
 class Shape(NamedTuple):
+    """Of a layer's output, for one image."""
+
     channels: int
     rows: int
     columns: int
@@ -68,6 +70,8 @@ class Weighted(Layer):
 
 @dataclass(frozen=True)
 class Conv(Weighted):
+    """A convolution, then batch norm if it has one, then the activation."""
+
     size: int = 3
     stride: int = 1
     groups: int = 1
@@ -138,6 +142,8 @@ class Local(Weighted):
 
 @dataclass(frozen=True)
 class BatchNorm(Layer):
+    """Batch norm on its own."""
+
     def weights(self, x: Shape, y: Shape) -> int:
         return 4 * y.channels
 
@@ -147,6 +153,8 @@ class BatchNorm(Layer):
 
 @dataclass(frozen=True)
 class MaxPool(Layer):
+    """The maximum of each window, with darknet's padding."""
+
     size: int = 2
     stride: int = 2
     padding: int | None = None  # on both sides together, the larger half last; size - 1 by default
@@ -184,6 +192,8 @@ class AveragePool(Layer):
 
 @dataclass(frozen=True)
 class Upsample(Layer):
+    """Repeats each value ``stride`` times along both sides."""
+
     stride: int = 2
 
     def shape(self, inputs: Sequence[Shape]) -> Shape:
@@ -195,6 +205,8 @@ class Upsample(Layer):
 
 @dataclass(frozen=True)
 class Reorg(Layer):
+    """YOLOv2's passthrough: ``stride`` x ``stride`` positions become channels."""
+
     stride: int = 2
 
     def shape(self, inputs: Sequence[Shape]) -> Shape:
@@ -209,6 +221,8 @@ class Reorg(Layer):
 
 @dataclass(frozen=True)
 class Dropout(Layer):
+    """Zeroes each value with this probability, in training."""
+
     probability: float = 0.5
 
     def build(self, x: Shape, y: Shape) -> nn.Module:

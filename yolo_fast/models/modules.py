@@ -32,6 +32,8 @@ class Concatenate(nn.Module):
 
 
 class Add(nn.Module):
+    """Adds its inputs, and applies the activation."""
+
     def __init__(self, activation: nn.Module) -> None:
         super().__init__()
         self.activation = activation

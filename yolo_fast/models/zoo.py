@@ -32,6 +32,8 @@ POOL = MaxPool()
 
 
 class Recipe(NamedTuple):
+    """What ``build`` makes a named network from."""
+
     layers: Sequence[Layer]
     head: Head
     image_size: tuple[int, int]
