@@ -23,18 +23,21 @@ YF_INLINE void chain_entries(const V5& head, const Entries& entries, const Group
         max(max(box.w / anchor.w, anchor.w / box.w), max(box.h / anchor.h, anchor.h / box.h));
     const Mask fits = present & (ratio < head.anchor_threshold);
     if (!any(fits)) continue;
-    const auto add = [&](int step, Mask mask, Floats x, Floats y) {
-      const Ints cell = nearest_cell(y, level.rows) * level.columns + nearest_cell(x, level.columns);
-      const Ints entry = rows * Entries::kSteps + step,
-                 earlier = exchange_in_order(chains, cell, mask, entry + 1);
-      each_lane(mask, [&](int lane) { next[own(entry, lane)] = own(earlier, lane); });
-      found += count_bits(lane_bits(mask));
-    };
-    add(0, fits, box.x, box.y);
-    add(1, fits & reaches_neighbour(box.x), box.x - 0.5f, box.y);
-    add(2, fits & reaches_neighbour(box.y), box.x, box.y - 0.5f);
-    add(3, fits & reaches_neighbour(to_float(level.columns) - box.x), box.x + 0.5f, box.y);
-    add(4, fits & reaches_neighbour(to_float(level.rows) - box.y), box.x, box.y + 0.5f);
+    const auto also = [&](Floats from_edge) -> Mask { return fits & reaches_neighbour(from_edge); };
+    const Mask has_entry[] = {fits, also(box.x), also(box.y), also(to_float(level.columns) - box.x),
+                              also(to_float(level.rows) - box.y)};
+    const Ints entry = rows * Entries::kSteps;
+    Ints earlier[Entries::kSteps];
+    YF_UNROLL
+    for (int step = 0; step < Entries::kSteps; ++step) {
+      earlier[step] =
+          exchange_in_order(chains, Entries::cell(level, box, step), has_entry[step], entry + step + 1);
+    }
+    YF_UNROLL
+    for (int step = 0; step < Entries::kSteps; ++step) {  // a loop of its own, so that a GPU waits only once
+      each_lane(has_entry[step], [&](int lane) { next[own(entry, lane) + step] = own(earlier[step], lane); });
+      found += count_bits(lane_bits(has_entry[step]));
+    }
   }
   if (found && is_leader()) atomic_add(entries.counts + place.level, found);
 }
@@ -56,9 +59,7 @@ Entries find_entries(Device& device, const V5& head, const Tensor& rows) {
       head.batch * anchors, 20 + 10 * count / max(head.batch, 1), YF_TASK(int64_t task) {
         const auto image = static_cast<int32_t>(task / anchors),
                    anchor = static_cast<int32_t>(task - image * anchors);
-        int level = 0;
-        while (anchor >= entries.first_anchor[level + 1]) ++level;
-        chain_entries(head, entries, groups, {image, level, anchor - entries.first_anchor[level], 0, 0});
+        chain_entries(head, entries, groups, entries.place_of(image, anchor));
       });
   return entries;
 }

@@ -29,6 +29,20 @@ struct Entries {
   int32_t* nexts;   // by level, anchor and link
   int32_t first_anchor[kMaxLevels + 1];
 
+  // The cell, numbered row by row, at which a box in cells has its entry of this step, if it has one.
+  YF_INLINE static Ints cell(const Level& level, const Centred& box, int step) {
+    const Floats x = box.x + (step == 1 ? -0.5f : step == 3 ? 0.5f : 0.0f);
+    const Floats y = box.y + (step == 2 ? -0.5f : step == 4 ? 0.5f : 0.0f);
+    return nearest_cell(y, level.rows) * level.columns + nearest_cell(x, level.columns);
+  }
+
+  // The first slot of one of the head's anchors, counted through all levels.
+  YF_INLINE Place place_of(int32_t image, int32_t anchor) const {
+    int level = 0;
+    while (anchor >= first_anchor[level + 1]) ++level;
+    return {image, level, anchor - first_anchor[level], 0, 0};
+  }
+
   YF_INLINE int32_t* next(Place place) const {
     return nexts + int64_t{first_anchor[place.level] + place.anchor} * kSteps * objects.count;
   }

@@ -114,6 +114,14 @@ struct OneCell {
   YF_INLINE OneCell moved(int64_t cells, int64_t channels) const { return {at.moved(cells, channels)}; }
 };
 
+template <class Line, class Change>
+struct ChangedLine {
+  const Line& line;
+  Change change;
+
+  YF_INLINE Floats load(int64_t at, Mask mask) const { return change(line.load(at, mask)); }
+};
+
 // The first `count` channels of a line (any of the three above), for one pass over them or several. If there
 // are kHeld or more, so many are loaded at once and kept in registers.
 template <class Line>
@@ -136,11 +144,28 @@ class Channels {
     for (int32_t i = count_ >= kHeld ? kHeld : 0; i < count_; ++i) visit(i, line_.load(i, mask_));
   }
 
+  // change(values) of each channel. Those that are held are computed here, once.
+  template <class Change>
+  YF_INLINE auto changed(Change change) const {
+    Channels<ChangedLine<Line, Change>> result({line_, change}, count_, mask_, nullptr);
+    if (count_ >= kHeld) {
+      YF_UNROLL
+      for (int32_t i = 0; i < kHeld; ++i) result.held_[i] = change(held_[i]);
+    }
+    return result;
+  }
+
  private:
-  const Line& line_;
+  template <class>
+  friend class Channels;
+
+  YF_INLINE Channels(const Line& line, int32_t count, Mask mask, std::nullptr_t)
+      : line_(line), count_(count), mask_(mask) {}
+
+  std::conditional_t<std::is_same_v<Line, PickedCursor>, const Line&, Line> line_;  // Offsets are large
   int32_t count_;
   Mask mask_;
-  Floats held_[kHeld] = {};
+  Floats held_[kHeld];
 };
 
 // What a predicted box is made of. Box channels are x, y, w and h, or distances to the sides. kExtra and

@@ -42,14 +42,15 @@ void finish(const Forward<kTerms>& pass, const Results& results) {
   pass.device.template total<kTerms + 1>(
       pass.parts, pass.part_count, YF_TASK(const double* totals) {
         const float normalizer = max(static_cast<float>(totals[kTerms]), 1.0f);
-        const double factor = status && status[kBadRow] ? kNaN : scale / normalizer;
+        const int32_t is_bad = status ? status[kBadRow] : 0, dropped = status ? status[kDropped] : 0;
+        const double factor = is_bad ? kNaN : scale / normalizer;
         double sum = 0;
         for (int term = 0; term < kTerms; ++term) {
           sum += totals[term] * factor;
           if (term < results.term_count) results.terms[term] = static_cast<float>(totals[term] * factor);
         }
         *results.loss = static_cast<float>(sum);
-        if (results.dropped) *results.dropped = status ? status[kDropped] : 0;
+        if (results.dropped) *results.dropped = dropped;
         if (normalizer_out) *normalizer_out = to_bits(normalizer);
       });
 }

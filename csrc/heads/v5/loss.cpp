@@ -1,5 +1,5 @@
-// The loss of YOLOv5. One pass over the slots emits every objectness term, and packs the few slots that have
-// entries into full vectors for CIoU and the classes. No list of targets or dense objectness target is built.
+// The loss of YOLOv5. Every slot has an objectness term; the few that have entries, the positives, are packed
+// into full vectors for CIoU, and only their classes are read. No list of targets or dense target is built.
 #include "assign/anchor_ratio.h"
 #include "geometry/ciou.h"
 #include "loss/terms.h"
@@ -8,6 +8,10 @@ namespace yf {
 namespace {
 
 constexpr int kSteps = Entries::kSteps;
+
+// A CPU does all of a span while it is in cache. On a GPU a span's classes would queue up in one warp, and
+// the registers that positives need would slow the clearing of the gradient, so each has tasks of its own.
+constexpr bool kSplitsSpans = kBlockTeams > 1;
 
 YF_INLINE ValueAndGrad focal_cross_entropy(const V5& head, const Logistic& output, Floats target,
                                            float positive_weight) {
@@ -27,46 +31,73 @@ struct V5Terms {
   Entries entries;
   float* logits;  // saved: the objectness logits, which cost a cache line each where they are
 
-  template <class Acc>
-  YF_INLINE void operator()(int64_t task, Acc& acc) const {
-    const Span span = spans.at(head, task);
-    const Level& level = head.levels[span.place.level];
-    const InOut first = acc.at(head, pred, Part::kBox, span.place);
+  YF_INLINE ValueAndGrad objectness_term(Place place, Floats logit, Floats target) const {
+    const Level& level = head.levels[place.level];
     const float slots = to_float(head.batch) * to_float(level.anchors * level.rows * level.columns);
-    const float weight = head.lambda_obj * head.level_weights[span.place.level] / slots;
-    const int32_t* chains = entries.chains + span.box;
-    acc.clear(first, span.count, 5 + head.num_classes);
-    first.in.prefetch_marked(chains, span.count, 5 + head.num_classes);
+    return head.lambda_obj * head.level_weights[place.level] / slots *
+           focal_cross_entropy(head, Logistic(logit), target, head.obj_pos_weight);
+  }
 
+  // Clears a span's gradient, and emits the objectness of its slots that have no entry.
+  template <class Acc>
+  YF_INLINE void emit_negatives(Acc& acc, const Span& span) const {
+    const InOut first = acc.at(head, pred, Part::kBox, span.place);
+    const int32_t* chains = entries.chains + span.box;
     for (int32_t i = 0; i < span.count; i += kLanes) {
       const Mask mask = first_lanes(span.count - i);
       const InOut slot = first.moved(i);
+      const Ints links = load(chains + i, mask);
+      const Floats logit = Acc::kForward ? slot.load(4, mask) : load(logits + span.box + i, mask);
       if constexpr (Acc::kForward) {
         slot.in.moved(0, 4).look_ahead(1);
-        store(logits + span.box + i, mask, slot.load(4, mask));
+        store(logits + span.box + i, mask, logit);
       }
-      const Logistic objectness(load(logits + span.box + i, mask));
-      emit(acc, V5::kObjectness, slot, 4, mask & (load(chains + i, mask) == 0),
-           weight * focal_cross_entropy(head, objectness, splat(0.0f), head.obj_pos_weight));
+      const ValueAndGrad term = objectness_term(span.place, logit, splat(0.0f));
+      if (i == 0) {  // not before the first loads, which on a GPU would wait behind these stores
+        acc.clear(first, span.count, 5 + head.num_classes);
+        first.in.prefetch_marked(chains, span.count, 5 + head.num_classes);
+      }
+      emit(acc, V5::kObjectness, slot, 4, mask & (links == 0), term);
     }
+  }
 
-    const float per_entry = 1.0f / to_float(entries.counts[span.place.level]);
-    const float class_weight = head.lambda_class * per_entry / to_float(head.num_classes);
+  template <class Acc>
+  YF_INLINE void emit_positives(Acc& acc, const Span& span) const {
+    const int32_t* chains = entries.chains + span.box;
     pack_marked(chains, span.count, [&](Ints picked, Mask mask) {
-      const Ints links = gather(chains, picked, mask);
+      const InOut first = acc.at(head, pred, Part::kBox, span.place);
       const PickedInOut slot = first.picked(picked);
+      const Ints links = gather(chains, picked, mask);
+      const Floats objectness = slot.load(4, mask);
       const Floats target = emit_boxes(acc, slot, span.place, cells_from(head, span.place, picked), links,
-                                       head.lambda_box * per_entry);
-      emit(acc, V5::kObjectness, slot, 4, mask,
-           weight * focal_cross_entropy(head, Logistic(slot.load(4, mask)), target, head.obj_pos_weight));
-      if (head.num_classes == 1) return;
+                                       head.lambda_box / to_float(entries.counts[span.place.level]));
+      emit(acc, V5::kObjectness, slot, 4, mask, objectness_term(span.place, objectness, target));
+      if (head.num_classes == 1 || kSplitsSpans) return;
       const Ints labels = gather(entries.objects.label, (links - 1) / kSteps, mask);
       const Ints others = gather(entries.next(span.place), links - 1, mask);
       for (const int lane : SetLanes(mask)) {
-        emit_labels(acc, first.moved(0, 5).turned(at_lane(picked, lane)), at_lane(labels, lane),
-                    at_lane(others, lane), entries.next(span.place), class_weight);
+        emit_labels(acc, span.place, first.moved(0, 5).turned(at_lane(picked, lane)), at_lane(labels, lane),
+                    at_lane(others, lane));
       }
     });
+  }
+
+  // Tasks run through rows, anchors and steps. If that entry exists and starts a chain, emits the slot's
+  // classes.
+  template <class Acc>
+  YF_INLINE void emit_labels_of_entry(Acc& acc, int64_t task) const {
+    const int64_t pair = task / kSteps, anchors = entries.first_anchor[head.level_count];
+    const auto row = static_cast<int32_t>(pair / anchors), step = static_cast<int32_t>(task % kSteps);
+    const Object object = entries.objects.at(row);
+    if (object.image < 0) return;
+    Place place = entries.place_of(object.image, static_cast<int32_t>(pair - row * anchors));
+    const Level& level = head.levels[place.level];
+    const int32_t cell = own(Entries::cell(level, in_cells(level, in_every_lane(object)), step), 0),
+                  entry = row * kSteps + step;
+    if (entries.chains[head.box_in_batch(place) + cell] != entry + 1) return;
+    place.row = cell / level.columns, place.column = cell - place.row * level.columns;
+    emit_labels(acc, place, acc.at(head, pred, Part::kClasses, place).turned(0), object.label,
+                entries.next(place)[entry]);
   }
 
   // Gives the objectness target, which is that of the last entry by step and then by row.
@@ -107,8 +138,11 @@ struct V5Terms {
   // A class's term is the same for all entries that have it, and for all that do not. `label` is that of the
   // slot's first entry, and `others` the link of its second.
   template <class Acc>
-  YF_INLINE void emit_labels(Acc& acc, const InOut& classes, int32_t label, int32_t others,
-                             const int32_t* next, float weight) const {
+  YF_INLINE void emit_labels(Acc& acc, Place place, const InOut& classes, int32_t label,
+                             int32_t others) const {
+    const float weight =
+        head.lambda_class / (to_float(entries.counts[place.level]) * to_float(head.num_classes));
+    const int32_t* next = entries.next(place);
     const float off = 0.5f * head.label_smoothing, on = 1.0f - off;
     emit_classes(acc, V5::kClass, classes, head.num_classes, [&](Floats logit, int32_t first, Mask) {
       Floats hits = one_hot(first, label), all = splat(1.0f);
@@ -128,6 +162,20 @@ struct V5Terms {
   }
 };
 
+// A run's tasks: first those of the spans, and then any for emit_labels_of_entry.
+template <bool kNegatives, bool kPositives>
+struct V5Tasks : V5Terms {
+  int64_t span_count;
+
+  template <class Acc>
+  YF_INLINE void operator()(int64_t task, Acc& acc) const {
+    if (kSplitsSpans && kPositives && task >= span_count) return emit_labels_of_entry(acc, task - span_count);
+    const Span span = spans.at(head, task);
+    if (kNegatives) emit_negatives(acc, span);
+    if (kPositives) emit_positives(acc, span);
+  }
+};
+
 }  // namespace
 
 template <class Pass>
@@ -135,11 +183,20 @@ void V5::loss(Pass& pass) const {
   const Entries entries = find_entries(pass.device, *this, pass.targets[0]);
   pass.status = entries.objects.status;
   const Spans spans(*this, {&pass.pred, pass.grads});
-  const int64_t entries_each = spans.share_of(10 * int64_t{entries.objects.count});
-  pass.reserve(spans.count());
-  pass.run(spans.count(),
-           spans.cost(Pass::kForward ? 6 : 2 + num_classes / 8) + entries_each * (100 + num_classes),
-           V5Terms{*this, pass.pred, spans, entries, reinterpret_cast<float*>(pass.saved)});
+  const V5Terms terms{*this, pass.pred, spans, entries, reinterpret_cast<float*>(pass.saved)};
+  const int64_t rows = entries.objects.count;
+  const int64_t tasks =
+      spans.count() +
+      (kSplitsSpans && num_classes > 1 ? rows * entries.first_anchor[level_count] * kSteps : 0);
+  const int64_t cost =
+      spans.cost(Pass::kForward ? 6 : 2 + num_classes / 8) + spans.share_of(10 * rows) * (100 + num_classes);
+  pass.reserve(tasks);
+  if constexpr (kSplitsSpans && !Pass::kForward) {
+    pass.run(spans.count(), cost, V5Tasks<true, false>{terms, spans.count()});
+    pass.run(tasks, cost, V5Tasks<false, true>{terms, spans.count()});
+  } else {
+    pass.run(tasks, cost, V5Tasks<true, true>{terms, spans.count()});
+  }
 }
 
 YF_DEFINE_BOTH_PASSES(V5);

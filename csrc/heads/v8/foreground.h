@@ -79,7 +79,7 @@ struct Foreground {
       const Ints rows = objects.checked(gather(links, places, mask)) - 1;
       mask = rows >= 0;
       const PickedInOut sides = box.picked(places, MatchedPoints::side() * head.reg_max);
-      const Channels<PickedCursor> bins(sides.in, head.reg_max, mask);
+      const Channels<PickedCursor> bins(sides.in, head.reg_max == 1 ? 0 : head.reg_max, mask);
       float* weights = matches.weights + span.box;
       const MatchedPoints points{span.place,
                                  places,
@@ -94,12 +94,13 @@ struct Foreground {
       }
       acc.add_to_normalizer(points.once(), points.weight);
       emit_class(acc, points);
-      const Distance distance = head.distance(bins);
-      const SideTarget target = box_term(head, acc, points, distance.mean);
+      const BinSoftmax<PickedCursor> softmax(bins);
+      const Floats distance = head.reg_max == 1 ? sides.load(0, mask) : softmax.mean;
+      const SideTarget target = box_term(head, acc, points, distance);
       if (head.reg_max == 1) {
-        emit_l1(acc, points, sides, distance.mean, target);
+        emit_l1(acc, points, sides, distance, target);
       } else {
-        emit_dfl(acc, points, sides, bins, distance, target);
+        emit_dfl(acc, points, sides, bins, softmax, target);
       }
     });
   }
@@ -136,20 +137,23 @@ struct Foreground {
   // derivative by a bin's logit is p (bin - mean).
   template <class Acc>
   YF_INLINE void emit_dfl(Acc& acc, const MatchedPoints& points, const PickedInOut& sides,
-                          const Channels<PickedCursor>& bins, const Distance& distance,
+                          const Channels<PickedCursor>& bins, const BinSoftmax<PickedCursor>& softmax,
                           const SideTarget& target) const {
     const Floats wanted = clamp(target.wanted, 0.0f, static_cast<float>(head.reg_max - 1.01));
-    const Floats weight = side_weight(points), per_total = 1.0f / distance.total;
-    Floats entropy = splat(0.0f);
-    bins.each([&](int32_t bin, Floats logit) {
-      const Floats label = max(1.0f - abs(wanted - to_float(bin)), 0.0f),
-                   p = exp(logit - distance.peak) * per_total;
-      entropy += weighted(label, distance.peak - logit);
-      acc.store(sides, bin, points.mask,
-                target.grad * p * (to_float(bin) - distance.mean) +
-                    acc.scaled(AHead::kDistance, weight * (p - label)));
-    });
-    acc.add(AHead::kDistance, points.mask, weight * (entropy + log(distance.total)));
+    const Floats weight = side_weight(points), per_total = 1.0f / softmax.total;
+    const auto label = [&](int32_t bin) { return max(1.0f - abs(wanted - to_float(bin)), 0.0f); };
+    if constexpr (Acc::kForward) {
+      Floats entropy = log(softmax.total);
+      bins.each([&](int32_t bin, Floats logit) { entropy += weighted(label(bin), softmax.peak - logit); });
+      acc.add(AHead::kDistance, points.mask, weight * entropy);
+    } else {
+      softmax.weights.each([&](int32_t bin, Floats of_bin) {
+        const Floats p = of_bin * per_total;
+        acc.store(sides, bin, points.mask,
+                  target.grad * p * (to_float(bin) - softmax.mean) +
+                      acc.scaled(AHead::kDistance, weight * (p - label(bin))));
+      });
+    }
   }
 };
 

@@ -6,9 +6,34 @@
 
 namespace yf {
 
-// One side's distance from its point, in cells.
-struct Distance {
-  Floats mean, peak, total;  // the expected bin, the highest logit, and the sum of exp(logit - peak)
+struct ShiftedExp {
+  Floats peak;
+
+  YF_INLINE Floats operator()(Floats logit) const { return exp(logit - peak); }
+};
+
+// The softmax over one side's bins.
+template <class Line>
+struct BinSoftmax {
+  Floats peak = splat(-kInfinity), total = splat(0.0f);
+  Floats mean;                                      // the expected bin
+  Channels<ChangedLine<Line, ShiftedExp>> weights;  // exp(logit - peak), which add up to `total`
+
+  YF_INLINE explicit BinSoftmax(const Channels<Line>& bins)
+      : weights(bins.changed(ShiftedExp{find_peak(bins)})) {
+    Floats moment = splat(0.0f);
+    weights.each([&](int32_t bin, Floats weight) {
+      total += weight;
+      moment = multiply_add(weight, splat(to_float(bin)), moment);
+    });
+    mean = moment / total;
+  }
+
+ private:
+  YF_INLINE Floats find_peak(const Channels<Line>& bins) {
+    bins.each([&](int32_t, Floats logit) { peak = max(peak, logit); });
+    return peak;
+  }
 };
 
 struct V8 : Head {
@@ -43,24 +68,11 @@ struct V8 : Head {
 
   Scoring scoring(Device&) const { return {Scoring::Rule::kClassLogits, 4 * reg_max}; }
 
-  template <class Line>
-  YF_INLINE Distance distance(const Channels<Line>& bins) const {
-    Floats peak = splat(-kInfinity), total = splat(0.0f), moment = splat(0.0f);
-    bins.each([&](int32_t, Floats logit) { peak = max(logit, peak); });
-    if (reg_max == 1) return {peak, peak, splat(1.0f)};
-    bins.each([&](int32_t bin, Floats logit) {
-      const Floats weight = exp(logit - peak);
-      total += weight;
-      moment = multiply_add(weight, splat(to_float(bin)), moment);
-    });
-    return {moment / total, peak, total};
-  }
-
-  // Sides are left, top, right and bottom.
+  // From the point to a side, in cells. Sides are left, top, right and bottom.
   template <class Line>
   YF_INLINE Floats distance(const Line& box, int side, Mask mask) const {
     const Line bins = box.moved(0, int64_t{side} * reg_max);
-    return distance(Channels<Line>(bins, reg_max, mask)).mean;
+    return reg_max == 1 ? bins.load(0, mask) : BinSoftmax<Line>(Channels<Line>(bins, reg_max, mask)).mean;
   }
 
   // In cells. `side` is one for all lanes, or one for each.

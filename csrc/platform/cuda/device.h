@@ -12,7 +12,7 @@ namespace yf {
 // Short tasks, since a warp that waits for memory does nothing else.
 constexpr int kTaskBoxes = kLanes, kTaskElements = 8 * 4 * kLanes;
 constexpr int kBlockThreads = 128, kBlockWarps = kBlockThreads / kLanes;
-constexpr int kTotalThreads = 512;
+constexpr int kTotalThreads = 256;
 
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
