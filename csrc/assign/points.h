@@ -81,7 +81,8 @@ class Claims {
   }
 
   // Gives each contested point to its image's first object of highest value, whether it claimed the point or
-  // not. assigner.values_at(place) gives a function value(first place in the groups, mask).
+  // not. assigner.values_at(place) gives a function value(first place in the groups, mask, floor), which may
+  // give any value below the floor for one that is.
   template <class Assigner>
   void resolve(Device& device, const Groups& groups, int64_t cost, const Assigner& assigner) const {
     const Claims claims = *this;
@@ -97,13 +98,16 @@ class Claims {
     const auto value_of = assigner.values_at(contested);
     Floats best = splat(-kInfinity);
     Ints place = splat(0);
+    float floor = -kInfinity;
     for (int32_t first = 0; first < count; first += kLanes) {
       const Mask mask = first_lanes(count - first);
-      const Floats values = select(mask, with_nan_first(value_of(begin + first, mask)), -kInfinity);
+      const Floats values = select(mask, with_nan_first(value_of(begin + first, mask, floor)), -kInfinity);
+      if (!any(values > floor)) continue;
+      floor = max_lanes(values);
       place = select(values > best, lane_index() + first, place);
       best = max(best, values);
     }
-    const int32_t winner = min_lanes(select(best == max_lanes(best), place, INT32_MAX));
+    const int32_t winner = min_lanes(select(best == floor, place, INT32_MAX));
     if (is_leader()) *at(contested) = groups.rows[begin + winner] + 1;
   }
 

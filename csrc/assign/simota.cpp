@@ -160,7 +160,7 @@ struct SimOta {
     return
         [this, place, point, box = head.to_box(place.level, in_every_lane(place), load_code(point, Mask{})),
          objectness = sigmoid(point.load(4, Mask{})),
-         background = splat(backgrounds[head.box_in_batch(place)])](int64_t first, Mask mask) {
+         background = splat(backgrounds[head.box_in_batch(place)])](int64_t first, Mask mask, float) {
           const Centred truth = in_pixels(head, groups.boxes(first, mask));
           const Mask near = mask & is_near(head, place.level, in_every_lane(place), truth);
           if (near_wins) mask = near;

@@ -86,14 +86,16 @@ struct TaskAligned {
   YF_INLINE auto values_at(PointOfImage contested) const {
     const Place place = rule.head.place_of(contested.image, contested.point);
     const Strip strip{place, in_every_lane(place), contested.point};
-    return
-        [this, strip, predicted = rule.predicted(strip, 0, first_lanes(kLanes))](int64_t first, Mask mask) {
-          const Centred box = in_pixels(rule.head, groups.boxes(first, mask));
-          const Ints rows = load(groups.rows + first, mask);
-          mask = mask & rule.contains(rule.region(rows, box, mask), strip.place.level, strip.cells);
-          return any(mask) ? select(mask, rule.overlap(predicted, rule.truth(rows, box, mask), mask), 0.0f)
-                           : splat(0.0f);
-        };
+    return [this, strip, predicted = rule.predicted(strip, 0, first_lanes(kLanes))](int64_t first, Mask mask,
+                                                                                    float floor) {
+      const Centred box = in_pixels(rule.head, groups.boxes(first, mask));
+      const Ints rows = load(groups.rows + first, mask);
+      mask = mask & rule.contains(rule.region(rows, box, mask), strip.place.level, strip.cells);
+      if (!any(mask)) return splat(0.0f);
+      const auto truth = rule.truth(rows, box, mask);
+      mask = mask & !(rule.overlap_at_most(predicted, truth) < floor);
+      return any(mask) ? select(mask, rule.overlap(predicted, truth, mask), 0.0f) : splat(0.0f);
+    };
   }
 
   // Stores each matched point's metric, and finds each object's best.

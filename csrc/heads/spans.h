@@ -18,13 +18,15 @@ class Spans {
  public:
   // A span crosses rows only where all of `views` allow it. With `by_cell`, a span stands for all boxes of
   // its cells.
-  Spans(const Head& head, std::initializer_list<const Views*> views, bool by_cell = false) {
+  Spans(const Head& head, std::initializer_list<const Views*> views, bool by_cell = false,
+        int32_t length = kTaskBoxes)
+      : length_(length) {
     for (int i = 0; i < head.level_count; ++i) {
       const Level& level = head.levels[i];
       bool flat = true;
       for (const Views* each : views) flat &= !each || each->is_flat(head, i);
       run_[i] = flat ? level.rows * level.columns : level.columns;
-      pieces_[i] = static_cast<int32_t>(ceil_div(run_[i], kTaskBoxes));
+      pieces_[i] = static_cast<int32_t>(ceil_div(run_[i], length));
       runs_[i] = flat ? 1 : level.rows;
       first_[i + 1] = first_[i] + (by_cell ? 1 : level.anchors) * runs_[i] * pieces_[i];
     }
@@ -33,7 +35,7 @@ class Spans {
     boxes_each_ = head.boxes / per_image_;
   }
 
-  int64_t count() const { return count_; }
+  YF_SHARED int64_t count() const { return count_; }
 
   // A span's time in nanoseconds, given that of a box.
   int64_t cost(double nanoseconds) const { return static_cast<int64_t>(nanoseconds * boxes_each_) + 1; }
@@ -51,17 +53,17 @@ class Spans {
     const Level& level = head.levels[i];
     const int32_t run = rest < pieces_[i] ? 0 : rest / pieces_[i],
                   anchor = runs_[i] == 1 ? run : run / runs_[i];
-    const int32_t start = (rest - run * pieces_[i]) * kTaskBoxes,
+    const int32_t start = (rest - run * pieces_[i]) * length_,
                   cell = (run - anchor * runs_[i]) * run_[i] + start;
     const int32_t row = cell / level.columns;
     const Place place{image, i, anchor, row, cell - row * level.columns};
-    return {place, min(run_[i] - start, kTaskBoxes), head.box_in_batch(place)};
+    return {place, min(run_[i] - start, length_), head.box_in_batch(place)};
   }
 
  private:
   int32_t run_[kMaxLevels] = {}, runs_[kMaxLevels] = {}, pieces_[kMaxLevels] = {},
           first_[kMaxLevels + 1] = {};
-  int32_t per_image_, boxes_each_;
+  int32_t length_, per_image_, boxes_each_;
   int64_t count_;
 };
 

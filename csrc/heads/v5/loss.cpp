@@ -43,6 +43,8 @@ struct V5Terms {
   YF_INLINE void emit_negatives(Acc& acc, const Span& span) const {
     const InOut first = acc.at(head, pred, Part::kBox, span.place);
     const int32_t* chains = entries.chains + span.box;
+    acc.clear(first, span.count, 5 + head.num_classes);
+    first.in.prefetch_marked(chains, span.count, 5 + head.num_classes);
     for (int32_t i = 0; i < span.count; i += kLanes) {
       const Mask mask = first_lanes(span.count - i);
       const InOut slot = first.moved(i);
@@ -52,12 +54,8 @@ struct V5Terms {
         slot.in.moved(0, 4).look_ahead(1);
         store(logits + span.box + i, mask, logit);
       }
-      const ValueAndGrad term = objectness_term(span.place, logit, splat(0.0f));
-      if (i == 0) {  // not before the first loads, which on a GPU would wait behind these stores
-        acc.clear(first, span.count, 5 + head.num_classes);
-        first.in.prefetch_marked(chains, span.count, 5 + head.num_classes);
-      }
-      emit(acc, V5::kObjectness, slot, 4, mask & (links == 0), term);
+      emit(acc, V5::kObjectness, slot, 4, mask & (links == 0),
+           objectness_term(span.place, logit, splat(0.0f)));
     }
   }
 
@@ -165,11 +163,10 @@ struct V5Terms {
 // A run's tasks: first those of the spans, and then any for emit_labels_of_entry.
 template <bool kNegatives, bool kPositives>
 struct V5Tasks : V5Terms {
-  int64_t span_count;
-
   template <class Acc>
   YF_INLINE void operator()(int64_t task, Acc& acc) const {
-    if (kSplitsSpans && kPositives && task >= span_count) return emit_labels_of_entry(acc, task - span_count);
+    if (kSplitsSpans && kPositives && task >= spans.count())
+      return emit_labels_of_entry(acc, task - spans.count());
     const Span span = spans.at(head, task);
     if (kNegatives) emit_negatives(acc, span);
     if (kPositives) emit_positives(acc, span);
@@ -183,19 +180,21 @@ void V5::loss(Pass& pass) const {
   const Entries entries = find_entries(pass.device, *this, pass.targets[0]);
   pass.status = entries.objects.status;
   const Spans spans(*this, {&pass.pred, pass.grads});
-  const V5Terms terms{*this, pass.pred, spans, entries, reinterpret_cast<float*>(pass.saved)};
+  float* logits = reinterpret_cast<float*>(pass.saved);
   const int64_t rows = entries.objects.count;
-  const int64_t tasks =
-      spans.count() +
-      (kSplitsSpans && num_classes > 1 ? rows * entries.first_anchor[level_count] * kSteps : 0);
+  const int64_t label_tasks =
+      kSplitsSpans && num_classes > 1 ? rows * entries.first_anchor[level_count] * kSteps : 0;
   const int64_t cost =
       spans.cost(Pass::kForward ? 6 : 2 + num_classes / 8) + spans.share_of(10 * rows) * (100 + num_classes);
-  pass.reserve(tasks);
+  pass.reserve(spans.count() + label_tasks);
   if constexpr (kSplitsSpans && !Pass::kForward) {
-    pass.run(spans.count(), cost, V5Tasks<true, false>{terms, spans.count()});
-    pass.run(tasks, cost, V5Tasks<false, true>{terms, spans.count()});
+    pass.run(spans.count(), cost, V5Tasks<true, false>{{*this, pass.pred, spans, entries, logits}});
+    const Spans longer(*this, {&pass.pred, pass.grads}, false, 4 * kTaskBoxes);  // positives are sparse
+    pass.run(longer.count() + label_tasks, cost,
+             V5Tasks<false, true>{{*this, pass.pred, longer, entries, logits}});
   } else {
-    pass.run(tasks, cost, V5Tasks<true, true>{terms, spans.count()});
+    pass.run(spans.count() + label_tasks, cost,
+             V5Tasks<true, true>{{*this, pass.pred, spans, entries, logits}});
   }
 }
 

@@ -83,7 +83,8 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   }
 }
 
-// Consumer cards are slow in float64, so four rows at a time are added in float32 first.
+// Consumer cards are slow in float64, so only a thread's running total, whose error would grow with the
+// count, is one. The rest is added as a tree.
 template <int kWidth, class Finish>
 __global__ void __launch_bounds__(kTotalThreads)
     run_total(const float* parts, int64_t count, const __grid_constant__ Finish finish) {
@@ -102,7 +103,10 @@ __global__ void __launch_bounds__(kTotalThreads)
       totals[k] += (part(0) + part(1)) + (part(2) + part(3));
     }
   }
-  sum_over_block<kTotalThreads / kLanes>(totals);
+  float sums[kWidth];
+  for (int k = 0; k < kWidth; ++k) sums[k] = static_cast<float>(totals[k]);
+  sum_over_block<kTotalThreads / kLanes>(sums);
+  for (int k = 0; k < kWidth; ++k) totals[k] = sums[k];
   if (threadIdx.x == 0) finish(totals);
 }
 
