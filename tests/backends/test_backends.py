@@ -10,7 +10,7 @@ import torch
 from toy_head import Toy
 
 import yolo_fast
-from yolo_fast import YOLOv1, YOLOv2, YOLOv8, backends, check, ops, reference, sample_calls
+from yolo_fast import YOLOv1, YOLOv2, YOLOv3, YOLOv8, backends, check, ops, reference, sample_calls
 from yolo_fast.backends import native, sources
 from yolo_fast.samples import make_pred, make_rows
 
@@ -74,6 +74,10 @@ def test_triton_runs_where_the_cuda_module_has_no_code_for_the_gpu(replace_loade
         (("yolo_loss", YOLOv2().spec), True),
         (("yolo_loss", YOLOv2(2, tree=(-1, 0)).spec), False),
         (("detect", YOLOv2(2, tree=(-1, 0)).spec), True),
+        (("yolo_loss", YOLOv3(scale_x_y=(1, 1, 1), new_coords=False).spec), True),
+        (("yolo_loss", YOLOv3(scale_x_y=(1, 1, 1.05)).spec), False),
+        (("yolo_loss", YOLOv3(new_coords=True).spec), False),
+        (("encode_targets", YOLOv3(scale_x_y=2, new_coords=True).spec), True),
         (("yolo_loss", YOLOv8().spec), False),
         (("detect", YOLOv8().spec, ("iou",)), True),
         (("detect", YOLOv8().spec, ("diou",)), False),

@@ -6,7 +6,7 @@ import darknet_files
 import numpy as np
 import pytest
 import torch
-from darknet_files import CONV, CONV_FLOATS, HEADER, LAST, LAST_FLOATS, NET, V1, V2, V3, YOLO
+from darknet_files import CONV, CONV_FLOATS, HEADER, LAST, LAST_FLOATS, NET, V1, V2, V3, V7, YOLO
 from torch.nn import functional
 
 from yolo_fast import YOLOv1, YOLOv2, YOLOv3, geometry, ops
@@ -166,13 +166,19 @@ def test_a_damaged_file_leaves_the_network_as_it_was(load, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (NET + "[sam]\n", r"line 5: \[sam\]: this layer is not supported"),
+        (NET + "[lstm]\n", r"line 5: \[lstm\]: this layer is not supported"),
         (
             NET + CONV + "dilation=2\n" + LAST + YOLO,
             r"line 12: \[convolutional\] dilation=2: only dilation=1",
         ),
         (NET + CONV + "stride_x=1\n" + LAST + YOLO, "stride_x=1: this option is not supported"),
-        (V3 + "scale_x_y=1.05\n", "scale_x_y=1.05"),
+        (V2 + "scale_x_y=1.05\n", r"\[region\] scale_x_y=1.05"),
+        (V3 + "scale_x_y=0.5\n", "scale_x_y=0.5: expected one number from 1"),
+        (V3 + "new_coords=1\n", "new_coords=1: needs a .* activation=logistic"),
+        (V7.replace("layers=-3", "layers=-2"), "new_coords=1: a later layer that reads the same input"),
+        (NET + CONV + CONV + "[sam]\nfrom=-2\n", r"\[sam\]: a factor per value of 4 x 4 x 4"),
+        (NET + CONV + "[scale_channels]\nfrom=0\n", "needs an input of 4 x 1 x 1, got 4 x 4 x 4"),
+        (V7.replace("from=-3", "from=-3\nweights_type=per_feature"), "weights_type=per_feature: this option"),
         (V1.replace("softmax=0", "softmax=1"), r"\[detection\] softmax=1"),
         (V3.replace("leaky", "plse"), "activation=plse: not supported"),
         (V3.replace("leaky", ""), "activation=: not supported"),
@@ -185,7 +191,7 @@ def test_a_damaged_file_leaves_the_network_as_it_was(load, tmp_path):
         (V3 + LAST + YOLO, "output of a detection layer"),
         (V3 + "[route]\nlayers=-2\n" + YOLO.replace("3,4", "3,5"), "anchors=1,2,3,5: differs"),
         (V2.replace("layers=-2", "layers=7"), "source 7 is not an earlier layer"),
-        (V2.replace("from=-1", "from=0"), "differ in shape"),
+        (V2.replace("from=-1", "from=0"), "differ in size"),
         (V3.replace("filters=4", "filters=16000000"), "more than 536,870,912 parameters"),
         (NET + "[dropout]\n" * 5000, "more than 4096 sections"),
         (NET + CONV, "not a detector"),

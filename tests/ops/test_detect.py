@@ -20,6 +20,7 @@ HEADS = {
     "v2 logistic": YOLOv2(num_classes=3, softmax=False),
     "v2 tree": YOLOv2(num_classes=len(TREE), tree=TREE, anchors=[(30, 40), (90, 70)], tree_threshold=0.3),
     "v3": YOLOv3(num_classes=35),
+    "v3 codings": YOLOv3(num_classes=3, scale_x_y=(1.05, 2, 1), new_coords=(False, True, True)),
     "v5": YOLOv5(num_classes=9),
     "v5 one class": YOLOv5(num_classes=1),
     "v8": YOLOv8(num_classes=18),

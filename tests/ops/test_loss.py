@@ -246,7 +246,7 @@ def test_encoded_targets_are_compared_as_stored(head, backend, device):
     assert check(random_pred(head), soft, head, backend, device, seen=100).terms["dropped"] == 0
 
 
-@over_heads("v1", "v1-darknet", "v2", "v2-tree", "v3")
+@over_heads("v1", "v1-darknet", "v2", "v2-tree", "v3", "v3-codings")
 def test_encoded_targets_agree_with_rows(head, backend, device):
     pred, rows = random_pred(head), random_rows(head, 6)
     rows[:, 2:4] = torch.cartesian_prod(torch.tensor([0.1, 0.45, 0.9]), torch.tensor([0.3, 0.8]))
@@ -255,7 +255,7 @@ def test_encoded_targets_agree_with_rows(head, backend, device):
     assert_close(run(pred, encode(rows, head, backend, device), head, backend, device), expected)
 
 
-@over_heads("v1", "v1-darknet", "v1-rescore", "v1-sqrt", "v2", "v2-logistic", "v2-tree", "v3")
+@over_heads("v1", "v1-darknet", "v1-rescore", "v1-sqrt", "v2", "v2-logistic", "v2-tree", "v3", "v3-codings")
 def test_perfect_prediction(head, backend, device):
     # One class keeps the labels of colliding rows from merging, which no tree could then predict.
     rows = random_rows(head, 150, 1)[6:].clamp(max=head.num_classes).index_fill(1, torch.tensor([1]), 0)
@@ -286,7 +286,7 @@ def test_v1_takes_flat_tensors(backend, device):
         assert_close(result, expected._replace(grads=[expected.grads[0].view_as(output)]))
 
 
-@pytest.mark.parametrize("name", ["v1", "v2-logistic", "v3"])
+@pytest.mark.parametrize("name", ["v1", "v2-logistic", "v3", "v3-codings"])
 def test_reference_gradient_is_the_slope_of_its_value(name):
     """These heads have no target that depends on the prediction."""
     head = HEADS[name]
@@ -294,3 +294,17 @@ def test_reference_gradient_is_the_slope_of_its_value(name):
     assert torch.autograd.gradcheck(
         lambda *pred: reference.yolo_loss(pred, rows, head, seen=0), pred, fast_mode=True
     )
+
+
+@pytest.mark.native_only
+@pytest.mark.parametrize(("width", "log_size"), [(0.25, 0), (2, math.log(8))], ids=["usual", "out of reach"])
+def test_scale_x_y_and_new_coords_worked_example(width, log_size, backend, device):
+    """Logits of ln 3 have a sigmoid of 3/4: an offset of 1 and 2.25 times the anchor's size."""
+    head = YOLOv3(1, [(8, 8)], [(0,)], [32], scale_x_y=2, new_coords=True)
+    pred, rows = torch.full((1, 6, 1, 1), math.log(3)), torch.tensor([[0, 0, 0.5, 1, width, 0.25]])
+    result = run(pred, rows, head, backend, device, image_size=(32, 32))
+    weight, misses = 2 - min(width, 1) / 4, [math.log(2.25) - log_size, math.log(2.25)]
+    x_term = -math.log(3 / 16) / 2 - math.log(2)  # the cross-entropy against 1/2, less its entropy
+    assert result.terms["box"].item() == pytest.approx(weight * (x_term + sum(m * m for m in misses) / 2))
+    slopes = [weight * slope for slope in (1 / 4, 0, misses[0] / 2, misses[1] / 2)]
+    assert result.grads[0].flatten()[:4].tolist() == pytest.approx(slopes, abs=1e-6)

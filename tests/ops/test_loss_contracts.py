@@ -130,7 +130,7 @@ def test_encoded_targets_of_any_type_and_strides(head, backend, device):
     check(random_pred(head), encoded, head, backend, device)
 
 
-@over_heads(*MAIN, "v1-darknet", "v2-tree", "v5-one-class")
+@over_heads(*MAIN, "v1-darknet", "v2-tree", "v3-codings", "v5-one-class")
 def test_nan_in_unused_elements_changes_nothing(head, backend, device):
     pred, rows = random_pred(head), random_rows(head, 6, batch=1)
     expected = exact(pred, rows, head)
@@ -151,7 +151,7 @@ def test_nan_in_unused_elements_changes_nothing(head, backend, device):
     assert not any(grad[mask].any() for grad, mask in zip(result.grads, unused, strict=True))
 
 
-@over_heads(*MAIN, "v1-darknet", "v2-tree", "v5-focal", "yolo26", "yolox-l1")
+@over_heads(*MAIN, "v1-darknet", "v2-tree", "v3-codings", "v5-focal", "yolo26", "yolox-l1")
 def test_nan_in_a_used_element_reaches_loss_and_gradient(head, backend, device):
     pred, rows = random_pred(head, 1), random_rows(head, batch=1)
     generator = torch.Generator().manual_seed(0)

@@ -81,7 +81,7 @@ def test_ciou_in_v8(distance, backend, device):
     assert result.terms["box"].item() == pytest.approx(0, abs=2e-5)
 
 
-@over_heads(*MAIN, "v2-tree", "v2-logistic", "v5-focal", "v5-focal-root", "yolo26", "yolox-l1")
+@over_heads(*MAIN, "v2-tree", "v3-codings", "v2-logistic", "v5-focal", "v5-focal-root", "yolo26", "yolox-l1")
 def test_logits_of_a_hundred(head, backend, device):
     pred, rows = random_pred(head), random_rows(head)
     signs = [[(tensor > tensor.median()) * 2.0 - 1 for tensor in pred]]

@@ -111,7 +111,7 @@ def test_compiles_packing_encoding_and_loss(compiler):
 
 
 @pytest.mark.usefixtures("fresh_compiler")
-@over_heads("v1", "v2-tree", "v3", "v5", "v8", "yolox")
+@over_heads("v1", "v2-tree", "v3", "v3-codings", "v5", "v8", "yolox")
 def test_reference_compiles_whole(head):
     compiled = torch.compile(ops.yolo_loss, fullgraph=True, backend="eager")
     pred, rows = random_pred(head), random_rows(head)

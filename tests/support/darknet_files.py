@@ -32,12 +32,43 @@ V1 = (
     "[detection]\nclasses=1\ncoords=4\nside=2\nnum=1\nsqrt=1\nrescore=1\nsoftmax=0\n"
     "coord_scale=5\nnoobject_scale=.5\n"
 )
+
+
+def _conv(filters, size=1, stride=1, activation="mish"):
+    norm = f"batch_normalize={int(activation in ('mish', 'leaky'))}"
+    window = f"size={size}\nstride={stride}\npad=1"
+    return f"[convolutional]\n{norm}\nfilters={filters}\n{window}\nactivation={activation}\n"
+
+
+def _level(mask, options):
+    last = _conv(14, activation="logistic" if "new_coords" in options else "linear")
+    return f"{last}[yolo]\nmask={mask}\nanchors=4,6, 9,7, 14,20, 30,24\nnum=4\nclasses=2\n{options}\n"
+
+
+# With a shortcut from a narrower layer and one from a wider, squeeze and excitation, and spatial attention.
+_BODY = (
+    NET.replace("=8", "=32") + _conv(8, 3, 4) + "[route]\nlayers=-1\ngroups=2\ngroup_id=1\n"
+    + _conv(12, 3) + "[shortcut]\nfrom=-3\nactivation=leaky\n" + _conv(6, 3, 2) + _conv(10) + _conv(4)
+    + "[shortcut]\nfrom=-3\nactivation=linear\n"
+    + "[avgpool]\n" + _conv(2, activation="swish") + _conv(4, activation="logistic")
+    + "[scale_channels]\nfrom=-4\n"
+    + _conv(4, activation="logistic") + "[sam]\nfrom=-2\n" + _conv(8, 3, 2, "leaky")
+)  # fmt: skip
+_FINER = "[route]\nlayers=-3\n[upsample]\nstride=2\n[route]\nlayers=-1,5\n"
+V4 = _BODY + _level("2,3", "scale_x_y=1.05") + _FINER + _level("0,1", "scale_x_y=1.2")
+V7 = _BODY + _level("2,3", "scale_x_y=2\nnew_coords=1") + _FINER + _level("0,1", "scale_x_y=2\nnew_coords=1")
+MIXED = _BODY + _level("2,3", "") + _FINER + _level("1,2", "new_coords=1")
 HEADER = struct.pack("<3iq", 0, 2, 0, 7)
 
 CPU_SECONDS, MEMORY = 30, 3 * 2**30  # for one case; the largest network that is accepted takes 2 GiB
 _VALUES = ["0", "1", "2", "3", "-1", "-3", "", "nan", "1e30", "0.5", "1,2", "4096", "16777215", "9" * 5000]
 _VALUES += ["-1," * 20_000, "0," * 20_000]
-_LINES = (V1 + V2 + V3 + "[upsample]\n[avgpool]\ngroups=2\npadding=9\ntree=model.tree").splitlines()
+_LINES = (
+    V1
+    + V2
+    + V3
+    + "[sam]\nnew_coords=1\nscale_wh=1\n[upsample]\n[avgpool]\ngroups=2\npadding=9\ntree=model.tree"
+).splitlines()
 
 
 def mutate_lines(text, rng):
@@ -65,7 +96,9 @@ def mutate_bytes(data, rng):
 def try_one(folder, rng):
     """Whether the .cfg loads and runs, and whether its weights load. Anything but a ValueError escapes."""
     cfg, weights = folder / "model.cfg", folder / "model.weights"
-    cfg.write_bytes(mutate_bytes(mutate_lines(rng.choice([V1, V2, V2 + "tree=model.tree", V3]), rng), rng))
+    cfg.write_bytes(
+        mutate_bytes(mutate_lines(rng.choice([V1, V2, V2 + "tree=model.tree", V3, V7]), rng), rng)
+    )
     parents = (rng.randint(-2, 3) if rng.random() < 0.2 else i - 1 for i in range(3))
     (folder / "model.tree").write_bytes(mutate_bytes("".join(f"n {p}\n" for p in parents).encode(), rng))
     try:

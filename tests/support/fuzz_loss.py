@@ -28,10 +28,11 @@ def random_head(rng):
     grid, layout = (rng.randint(1, 5), rng.choice([1, 2, 7, 17])), rng.choice(["cells", "darknet"])
     weights = [rng.uniform(0, 2) for _ in range(classes)] if flag() else None
     top_k2 = rng.choice([None, 1, 3])
+    codings = [[rng.choice([1, 1.05, 2]) for _ in strides], [flag() for _ in strides]] if flag() else []
     return rng.choice([
         YOLOv1(classes, grid, rng.choice([1, 2, 3, 9]), layout, rescore=flag(), predicts_sqrt=flag()),
         YOLOv2(classes, anchors[:5], strides[0], tree, rng.random(), softmax=bool(tree) or flag()),
-        YOLOv3(classes, anchors, masks, strides, rng.random(), rng.choice([1, rng.random()])),
+        YOLOv3(classes, anchors, masks, strides, rng.random(), rng.choice([1, rng.random()]), *codings),
         YOLOv5(classes, anchors, masks, strides, rng.choice([2, 4, 99]), focal_gamma=rng.choice([0, 1.5])),
         YOLOv8(classes, strides, rng.choice([1, 2, 16]), top_k, top_k2, class_weights=weights),
         YOLOX(classes, strides, flag(), rng.choice([0.3, 1.5, 2.5]), top_k),

@@ -37,6 +37,11 @@ HEADS = {
     "v3-one-class": YOLOv3(1, ANCHORS[3:4], ((0,),), (8,)),
     "v3-shared-anchors": YOLOv3(19, ANCHORS, ((4, 1), (3, 4)), (16, 32), ignore_threshold=0.3),
     "v3-truth": YOLOv3(4, ANCHORS, ((1, 2, 3, 4),), (16,), ignore_threshold=0.3, truth_threshold=0.45),
+    "v3-codings": YOLOv3(
+        4, ANCHORS, ((3, 4, 5), (0, 1), (2,)), (32, 16, 8), ignore_threshold=0.4, scale_x_y=(1.2, 1, 2),
+        new_coords=(False, True, True),
+    ),
+    "v3-truth-codings": YOLOv3(4, ANCHORS, ((1, 2, 3, 4),), (16,), 0.3, 0.45, scale_x_y=2, new_coords=True),
     "v5-one-class": YOLOv5(1, ANCHORS, ((0, 1), (2,), (3, 4, 5))),
     "v5-weights": YOLOv5(
         19, ANCHORS, ((0, 1, 2), (2, 5)), (8, 32), anchor_threshold=2.5, lambda_box=0.3, lambda_obj=0.7,
@@ -59,7 +64,7 @@ HEADS = {
     "yolox-weights": YOLOX(1, (8, 16), center_radius=2.5, top_k=20, iou_cost=1.5, lambda_box=2),
 }  # fmt: skip
 MAIN = list(HEADS)[:6]
-ENCODED = [name for name in HEADS if name[:2] in ("v1", "v2", "v3") and name != "v3-truth"]
+ENCODED = [name for name in HEADS if name[:2] in ("v1", "v2", "v3") and "truth" not in name]
 
 # A column of a row, a value that it may not hold for these heads at batch 2, and what the error says.
 BAD_VALUES = [
@@ -232,11 +237,11 @@ def perfect_pred(encoded, head):
     if isinstance(head, YOLOv1):
         return [encoded[0].clone()]
     pred = []
-    for level in encoded:
-        values = level.unflatten(3, (-1, 5 + head.num_classes))
-        logits = torch.cat(
-            [values[..., :2].logit().clamp(-40, 40), values[..., 2:4], 80 * values[..., 4:] - 40], 4
-        )
+    for level, (scale, new_coords) in zip(encoded, head.codings, strict=True):
+        offset, size, scores = level.unflatten(3, (-1, 5 + head.num_classes)).tensor_split([2, 4], 4)
+        offset = offset if scale == 1 else (offset - 0.5) / scale + 0.5
+        size = (size.exp().sqrt() / 2).logit() if new_coords else size
+        logits = torch.cat([offset.logit().clamp(-40, 40), size, 80 * scores - 40], 4)
         pred.append(logits.flatten(3).permute(0, 3, 1, 2).contiguous())
     return pred
 

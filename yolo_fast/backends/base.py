@@ -20,7 +20,12 @@ class Job(NamedTuple):
     options: tuple[str, ...] = ()  # the choices that take another kernel, such as an overlap rule
 
     def __str__(self) -> str:
-        return ", ".join([self.op, *([self.head.kind] if self.head else []), *self.options])
+        return ", ".join([self.op, *([self.head.kind] if self.head else []), *self.extensions, *self.options])
+
+    @property
+    def extensions(self) -> tuple[str, ...]:
+        """The head's ``loss_extensions``, if this is its loss."""
+        return self.head.loss_extensions if self.head and self.op == "yolo_loss" else ()
 
 
 class Kernels(ABC):

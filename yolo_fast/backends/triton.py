@@ -48,7 +48,7 @@ class TritonKernels(Kernels):
 
     @staticmethod
     def supports(job: Job) -> bool:
-        if job.op not in _HEADS_OF_OP or not _OPTIONS.issuperset(job.options):
+        if job.op not in _HEADS_OF_OP or job.extensions or not _OPTIONS.issuperset(job.options):
             return False
         if job.head is None:
             return True

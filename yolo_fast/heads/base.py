@@ -80,6 +80,10 @@ class Head:
             raise ValueError(f"{self.kind} has no {', '.join(sorted(unknown))}")
         return dataclasses.replace(self, **fields)
 
+    def without_unused_anchors(self) -> Self:
+        """A head with the same boxes, without the anchors that are on no level."""
+        return self
+
     def _missing(self, what: str) -> NotImplementedError:
         return NotImplementedError(f"{type(self).__name__} does not define {what}")
 
@@ -207,6 +211,11 @@ class Head:
     def prior_phase(self) -> int:
         """For how many training images its loss depends on ``seen``."""
         return 0
+
+    @property
+    def loss_extensions(self) -> tuple[str, ...]:
+        """The fields in use that its kind did not have at first, which a backend's loss may lack."""
+        return ()
 
     def saved_size(self, geometry: Geometry) -> int:
         """How many int32 its kernels keep for the backward pass."""

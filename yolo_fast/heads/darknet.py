@@ -1,16 +1,18 @@
-"""Darknet's region layer (YOLOv2, YOLO9000) and yolo layer (YOLOv3): each object goes to its best anchor."""
+"""Darknet's region layer (YOLOv2, YOLO9000) and yolo layer (v3, v4, v7): objects go to their best anchors."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from yolo_fast.geometry import Geometry, Prediction
-from yolo_fast.heads.checks import each, is_count, require, require_counts, require_fractions
+from yolo_fast.heads.checks import each, is_count, is_weight, require, require_counts, require_fractions
 from yolo_fast.heads.levels import COCO_ANCHORS, AnchorHead, Anchors, Masks
+
+MAX_SCALE_X_Y = 100
 
 _VOC_ANCHORS = (
     (42.3072, 55.4064), (102.168, 128.30208), (161.78784, 259.16544),
@@ -18,10 +20,22 @@ _VOC_ANCHORS = (
 )  # fmt: skip
 
 
+class Coding(NamedTuple):
+    """How one level's logits become boxes. ``YOLOv3`` explains the fields."""
+
+    scale_x_y: float = 1.0
+    new_coords: bool = False
+
+
 class DarknetHead(AnchorHead):
     """What YOLOv2 and v3 share: an encoding of one ``[N, H, W, A(5 + C)]`` per level."""
 
     sums_over_images = True
+
+    @property
+    def codings(self) -> Sequence[Coding]:
+        """One per level."""
+        return [Coding()] * len(self.strides)
 
     @property
     def has_encoding(self) -> bool:
@@ -128,7 +142,7 @@ class YOLOv2(DarknetHead):
 
 @dataclass(frozen=True)
 class YOLOv3(DarknetHead):
-    """``pred`` is a list of ``[N, A(5 + C), H, W]``, one per level: darknet's yolo layers.
+    """``pred`` is a list of ``[N, A(5 + C), H, W]``, one per level: darknet's yolo layers, v3 to v7.
 
     Each anchor has the channels ``(x, y, w, h, objectness, classes)``, all logits.
 
@@ -139,6 +153,10 @@ class YOLOv3(DarknetHead):
         strides: for each level, the side of a cell in input pixels. By default the coarsest is first.
         ignore_threshold: a box above this IoU with an object is not trained as background.
         truth_threshold: a box above this IoU with an object is a positive too. 1 turns that off.
+        scale_x_y: s, 1 or more: a centre's offset in its cell is ``s (sigmoid(x) - 1/2) + 1/2``, so that it
+            can reach the cell's edge. One value, or one per level.
+        new_coords: a size is ``(2 sigmoid(w))^2`` times its anchor's, not ``exp(w)`` times. One value, or one
+            per level. ``pred`` still holds logits, where a .cfg ends in a logistic activation.
     """
 
     anchors: Anchors = COCO_ANCHORS
@@ -146,6 +164,8 @@ class YOLOv3(DarknetHead):
     strides: Sequence[int] = (32, 16, 8)
     ignore_threshold: float = 0.7
     truth_threshold: float = 1.0
+    scale_x_y: float | Sequence[float] | None = None
+    new_coords: bool | Sequence[bool] | None = None
 
     kind = "YOLOv3"
     paper_schedule = (1e-3, (0.8, 0.9))
@@ -153,6 +173,34 @@ class YOLOv3(DarknetHead):
     def check(self) -> None:
         super().check()
         require_fractions(self, "ignore_threshold", "truth_threshold")
+        levels = len(self.strides)
+        scales, switches = self._per_level(self.scale_x_y, 1), self._per_level(self.new_coords, False)
+        holds = len(scales) == levels and each(
+            scales, lambda scale: is_weight(scale) and 1 <= scale <= MAX_SCALE_X_Y
+        )
+        require(
+            self,
+            "scale_x_y",
+            holds,
+            f"a number from 1 to {MAX_SCALE_X_Y}, or one for each of {levels} levels",
+        )
+        holds = len(switches) == levels and each(switches, lambda switch: isinstance(switch, bool))
+        require(self, "new_coords", holds, f"True or False, or one for each of {levels} levels")
+
+    def _per_level(self, value: Any, default: Any) -> tuple[Any, ...]:
+        if isinstance(value, tuple):
+            return value
+        return (default if value is None else value,) * len(self.strides)
+
+    @property
+    def codings(self) -> Sequence[Coding]:
+        pairs = zip(self._per_level(self.scale_x_y, 1), self._per_level(self.new_coords, False), strict=True)
+        return [Coding(*pair) for pair in pairs]
+
+    @property
+    def loss_extensions(self) -> tuple[str, ...]:
+        defaults = Coding()._asdict().items()
+        return tuple(name for name, plain in defaults if any(getattr(x, name) != plain for x in self.codings))
 
     @property
     def has_encoding(self) -> bool:

@@ -124,3 +124,10 @@ class AnchorHead(LevelHead):
         if given != len(self.anchors) and "masks" in self.__dataclass_fields__ and "masks" not in fields:
             raise ValueError(f"this network takes {len(self.anchors)} anchors, got {given}: give masks too")
         return super().with_fields(**fields)
+
+    def without_unused_anchors(self) -> Self:
+        used = sorted({i for mask in self.masks for i in mask})
+        if len(used) == len(self.anchors):
+            return self
+        masks = [[used.index(i) for i in mask] for mask in self.masks]
+        return self.with_fields(anchors=[self.anchors[i] for i in used], masks=masks)

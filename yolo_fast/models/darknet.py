@@ -4,11 +4,12 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from yolo_fast.heads import Head, YOLOv1, YOLOv2, YOLOv3
+from yolo_fast.heads.darknet import MAX_SCALE_X_Y
 from yolo_fast.models import layers, outputs
-from yolo_fast.models.darknet_cfg import Section, read_sections, read_tree
+from yolo_fast.models.darknet_cfg import MAX_NUMBER, Section, read_sections, read_tree
 from yolo_fast.models.darknet_weights import load_darknet_weights
 from yolo_fast.models.layers import Layer, Shape
 from yolo_fast.models.modules import ACTIVATIONS
@@ -72,6 +73,8 @@ def load_darknet(
         if any(source >= 0 and isinstance(chain[source], layers.Output) for source in step.sources):
             raise section.error("reading the output of a detection layer is not supported")
     for end in ends:
+        if _kind(sections[end]) == "yolo" and sections[end].flag("new_coords"):
+            chain[end - 1] = _giving_logits(chain[end - 1], end, sections[end], steps)
         chain[end - 1] = _sized_by_head(chain[end - 1], sections[end], steps[end], head)
 
     if sum(x.weights(step.input, step.output) for x, step in zip(chain, steps, strict=True)) > MAX_PARAMETERS:
@@ -116,6 +119,10 @@ def _maxpool(s: Section) -> Layer:
     return layers.MaxPool(size, stride, s.integer("padding", size - 1, least=0))
 
 
+def _scale(s: Section, per: Literal["channel", "position", "value"]) -> Layer:
+    return layers.Scale((s.integer("from", least=-MAX_NUMBER), -1), per, _activation(s, "linear"))
+
+
 _LAYERS: dict[str, Callable[[Section], Layer]] = {
     "convolutional": _convolutional,
     "local": _local,
@@ -127,6 +134,8 @@ _LAYERS: dict[str, Callable[[Section], Layer]] = {
     "reorg": lambda s: layers.Reorg(s.integer("stride", 1)),
     "dropout": lambda s: layers.Dropout(s.number("probability", 0.5, most=1)),
     "shortcut": lambda s: layers.Shortcut((-1, *s.integers("from")), _activation(s, "linear")),
+    "scale_channels": lambda s: _scale(s, "position" if s.flag("scale_wh") else "channel"),
+    "sam": lambda s: _scale(s, "value"),
     "route": lambda s: layers.Route(
         tuple(s.integers("layers")), s.integer("groups", 1), s.integer("group_id", 0, least=0)
     ),
@@ -138,6 +147,15 @@ def _layer(section: Section) -> Layer:
     if _kind(section) not in _LAYERS:
         raise section.error(f"this layer is not supported: expected one of {', '.join(_LAYERS)}")
     return _LAYERS[_kind(section)](section)
+
+
+def _giving_logits(layer: Layer, end: int, section: Section, steps: Sequence[Step]) -> Layer:
+    """Under new_coords, darknet takes the sigmoid in the layer before the [yolo]. A head takes it itself."""
+    if not isinstance(layer, layers.Conv) or layer.activation != "logistic":
+        raise section.error("needs a [convolutional] with activation=logistic just before it", "new_coords")
+    if any(end - 1 in step.sources for step in steps[end + 1 :]):
+        raise section.error("a later layer that reads the same input is not supported", "new_coords")
+    return replace(layer, activation="linear")
 
 
 def _sized_by_head(layer: Layer, section: Section, step: Step, head: Head) -> Layer:
@@ -240,4 +258,10 @@ def _yolo(sections: Sequence[Section]) -> dict[str, Any]:
         masks.append(range(len(anchors)) if section.text("mask") is None else section.integers("mask", 0))
         thresholds.append((section.number("ignore_thresh", 0.5, 1), section.number("truth_thresh", 1.0, 1)))
     ignore, truth = thresholds[0]
-    return {"anchors": anchors, "masks": masks, "ignore_threshold": ignore, "truth_threshold": truth}
+    fields = {"anchors": anchors, "masks": masks, "ignore_threshold": ignore, "truth_threshold": truth}
+    scales = [section.number("scale_x_y", 1.0, MAX_SCALE_X_Y, least=1) for section in sections]
+    switches = [section.flag("new_coords") for section in sections]
+    return fields | {
+        "scale_x_y": scales if max(scales) > 1 else None,
+        "new_coords": switches if any(switches) else None,
+    }

@@ -55,10 +55,10 @@ class Section:
             raise self.error(f"expected whole numbers from {least} to {MAX_NUMBER}", key)
         return [int(value) for value in values]
 
-    def number(self, key: str, default: float, most: float = MAX_NUMBER) -> float:
+    def number(self, key: str, default: float, most: float = MAX_NUMBER, least: float = 0) -> float:
         values = [default] if self.text(key) is None else self.numbers(key)
-        if len(values) != 1 or not 0 <= values[0] <= most:
-            raise self.error(f"expected one number from 0 to {most}", key)
+        if len(values) != 1 or not least <= values[0] <= most:
+            raise self.error(f"expected one number from {least} to {most}", key)
         return values[0]
 
     def integer(self, key: str, default: int | None = None, least: int = 1) -> int:

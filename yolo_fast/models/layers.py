@@ -238,8 +238,7 @@ class Route(Layer):
     group: int = 0
 
     def shape(self, inputs: Sequence[Shape]) -> Shape:
-        if any(x[1:] != inputs[0][1:] for x in inputs):
-            raise ValueError(f"its inputs differ in size: {', '.join(map(str, inputs)):.200}")
+        _check_one_size(inputs)
         if self.group >= self.groups or any(x.channels % self.groups for x in inputs):
             raise ValueError(f"its inputs have no slice {self.group} of {self.groups} equal ones")
         return inputs[0]._replace(channels=sum(x.channels for x in inputs) // self.groups)
@@ -250,18 +249,38 @@ class Route(Layer):
 
 @dataclass(frozen=True)
 class Shortcut(Layer):
-    """Adds two or more sources."""
+    """Adds two or more sources. As in darknet, the others are cut or padded to the first one's channels."""
 
     sources: Sources
     activation: str = "linear"
 
     def shape(self, inputs: Sequence[Shape]) -> Shape:
-        if len(set(inputs)) > 1:
-            raise ValueError(f"its inputs differ in shape: {', '.join(map(str, inputs)):.200}")
+        _check_one_size(inputs)
         return inputs[0]
 
     def build(self, x: Shape, y: Shape) -> nn.Module:
         return modules.Add(modules.ACTIVATIONS[self.activation]())
+
+
+@dataclass(frozen=True)
+class Scale(Layer):
+    """Multiplies its first source by its second, which has a factor ``per`` channel, position or value."""
+
+    sources: Sources
+    per: Literal["channel", "position", "value"] = "channel"
+    activation: str = "linear"
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        x, factors = inputs
+        needed = {"channel": Shape(x.channels, 1, 1), "position": x._replace(channels=1), "value": x}[
+            self.per
+        ]
+        if factors != needed:
+            raise ValueError(f"a factor per {self.per} of {x} needs an input of {needed}, got {factors}")
+        return x
+
+    def build(self, x: Shape, y: Shape) -> nn.Module:
+        return modules.Multiply(modules.ACTIVATIONS[self.activation]())
 
 
 @dataclass(frozen=True)
@@ -297,6 +316,11 @@ class Feature(Layer):
 KINDS: dict[str, type[Layer]] = {
     kind.__name__: kind for kind in (*Layer.__subclasses__(), *Weighted.__subclasses__())
 }
+
+
+def _check_one_size(inputs: Sequence[Shape]) -> None:
+    if any(x[1:] != inputs[0][1:] for x in inputs):
+        raise ValueError(f"its inputs differ in size: {', '.join(map(str, inputs)):.200}")
 
 
 def _slide(x: Shape, channels: int, size: int, stride: int, padding: int) -> Shape:

@@ -32,14 +32,31 @@ class Concatenate(nn.Module):
 
 
 class Add(nn.Module):
-    """Adds its inputs, and applies the activation."""
+    """Adds to the first input the channels of the others that it has too."""
 
     def __init__(self, activation: nn.Module) -> None:
         super().__init__()
         self.activation = activation
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        return self.activation(sum(inputs[1:], inputs[0]))
+        total = inputs[0]
+        for x in inputs[1:]:
+            missing = total.shape[1] - x.shape[1]
+            if missing > 0:
+                x = functional.pad(x, (0, 0, 0, 0, 0, missing))
+            total = total + (x[:, :missing] if missing < 0 else x)
+        return self.activation(total)
+
+
+class Multiply(nn.Module):
+    """Multiplies its first input by its second."""
+
+    def __init__(self, activation: nn.Module) -> None:
+        super().__init__()
+        self.activation = activation
+
+    def forward(self, x: Tensor, factors: Tensor) -> Tensor:
+        return self.activation(x * factors)
 
 
 class Passthrough(nn.Module):

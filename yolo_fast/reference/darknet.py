@@ -134,7 +134,7 @@ def _terms(
         background = logits[1].masked_fill(is_positive | ignored, -torch.inf)
         chosen = [layer.at(part, own.slot, valid) for part in logits]
         if isinstance(head, YOLOv3):
-            levels.append(_yolo_terms(chosen, background, own))
+            levels.append(_yolo_terms(chosen, background, own, layer))
             continue
         terms = _region_terms(chosen, background, own, predicted, head)
         if seen is not None:
@@ -173,11 +173,15 @@ def _region_terms(
     }
 
 
-def _yolo_terms(chosen: list[Tensor], background: Tensor, positives: Positives) -> dict[str, Tensor]:
+def _yolo_terms(
+    chosen: list[Tensor], background: Tensor, positives: Positives, layer: Layer
+) -> dict[str, Tensor]:
     """YOLOv3: cross-entropies for all but the size."""
     (box, objectness, classes), valid = chosen, positives.objects.valid
-    (offset, log_size), (true_offset, true_log_size) = box.chunk(2, 1), positives.code.chunk(2, 1)
-    box_error = (_divergence(offset, true_offset) + (log_size - true_log_size).square() / 2).sum(1)
+    (xy, wh), (offset, log_size) = box.chunk(2, 1), positives.code.chunk(2, 1)
+    box_error = (
+        _divergence(xy, layer.sigmoid_for(offset)) + (layer.log_size(wh) - log_size).square() / 2
+    ).sum(1)
     foreground = bce(objectness[:, 0], positives.objectness, reduction="none")
     return {
         "box": (positives.size_weight * box_error).where(valid, 0).sum(),

@@ -1,8 +1,10 @@
 """One level of a darknet head as slots, which are its predicted boxes, by image, anchor, row and column."""
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from yolo_fast.geometry import Geometry
 from yolo_fast.heads import YOLOv2, YOLOv3
@@ -59,12 +61,26 @@ class Layer(NamedTuple):
         """The normalised centre and size that a code stands for."""
         return (cell + offset) / self.cells(offset), anchor * size_factor(log_size) / self.pixels(log_size)
 
+    def offset(self, logit: Tensor) -> Tensor:
+        """A centre's offset in its cell, which ``scale_x_y`` stretches about the middle."""
+        scale = self.head.codings[self.level].scale_x_y
+        return logit.sigmoid() if scale == 1 else logit.sigmoid() * scale - (scale - 1) / 2
+
+    def sigmoid_for(self, offset: Tensor) -> Tensor:
+        """The value of the sigmoid that gives this offset."""
+        scale = self.head.codings[self.level].scale_x_y
+        return offset if scale == 1 else (offset + (scale - 1) / 2) / scale
+
+    def log_size(self, logit: Tensor) -> Tensor:
+        """The logarithm of a size over its anchor's."""
+        return 2 * (math.log(2) + logsigmoid(logit)) if self.head.codings[self.level].new_coords else logit
+
     def predicted(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The normalised centres and sizes ``[2, N, AHW]`` of box logits ``[N, A, 4, H, W]``."""
-        offset, log_size = logits.movedim(2, 0).chunk(2)
+        xy, wh = logits.movedim(2, 0).chunk(2)
         cell = cell_grid(self.shape[2], self.shape[3], logits)[:, None, None]
         centre, size = self.box(
-            offset.sigmoid(), log_size, cell, self.anchor_sizes(logits)[:, None, :, None, None]
+            self.offset(xy), self.log_size(wh), cell, self.anchor_sizes(logits)[:, None, :, None, None]
         )
         return centre.flatten(2), size.flatten(2)
 

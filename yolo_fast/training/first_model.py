@@ -42,6 +42,8 @@ def first_model(
     sources.check_channels(network)
     if trained is not None and trained.network.layers == network.layers and sources.is_name(model):
         network.letterbox = trained.network.letterbox
+    # Boxes nearest to an anchor that is on no level, as yolov4-tiny's first is, would never be learnt.
+    network.head = network.head and network.head.without_unused_anchors()
     anchors = _anchors(network, trained.network if trained else None, dataset, options)
     network = network.with_head(num_classes=len(dataset.names), **anchors)
     if options.backbone is not None:
@@ -112,7 +114,7 @@ def _anchors(
         return {}
     if options.anchors != "fit" and trained is not None and trained.layers == network.layers:
         # The trained box outputs are relative to them.
-        return {"anchors": (trained.head or head).anchor_sizes or head.anchor_sizes}
+        return {"anchors": (trained.head or head).without_unused_anchors().anchor_sizes or head.anchor_sizes}
     height, width = network.image_size
     rows = box_rows(dataset.split("train"), (height, width), network.letterbox)
     sizes = rows[:, 4:] * torch.tensor([width, height])

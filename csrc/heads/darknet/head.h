@@ -5,6 +5,31 @@
 
 namespace yf {
 
+// How one level's logits become boxes. YOLOv4 added both options.
+struct LevelCoding {
+  float scale_x_y = 1.0f;   // stretches a centre's range about the middle of its cell
+  bool new_coords = false;  // a size is (2 sigmoid(logit))^2 times its anchor's, not exp(logit) times
+
+  YF_INLINE Floats offset(Floats logit) const { return sigmoid(logit) * scale_x_y - overhang(); }
+
+  // The value of the sigmoid that gives this offset.
+  YF_INLINE Floats sigmoid_for(Floats offset) const {
+    return scale_x_y == 1.0f ? offset : (offset + overhang()) / scale_x_y;
+  }
+
+  // The logarithm of a size over its anchor's. ln sigmoid(z) is -softplus(-z).
+  YF_INLINE Floats log_size(Floats logit) const {
+    return new_coords ? 2.0f * (kLn2High + kLn2Low - softplus(-logit)) : logit;
+  }
+
+  YF_INLINE Floats log_size_grad(Floats logit) const {
+    return new_coords ? 2.0f * sigmoid(-logit) : splat(1.0f);
+  }
+
+  // How far a centre can leave its cell, in cells.
+  YF_INLINE float overhang() const { return 0.5f * (scale_x_y - 1.0f); }
+};
+
 struct Darknet : AnchorHead {
   enum Term { kBox, kObjectness, kClass, kTerms };
 
@@ -12,15 +37,22 @@ struct Darknet : AnchorHead {
   float truth_threshold = 1.0f;  // which turns it off
   bool softmax = false, rescore = false;
   const Node* tree = nullptr;  // in host memory
+  LevelCoding codings[kMaxLevels];
 
-  explicit Darknet(const Fields& fields) : AnchorHead(fields), ignore_threshold(fields["ignore_threshold"]) {}
+  explicit Darknet(const Fields& fields) : AnchorHead(fields), ignore_threshold(fields["ignore_threshold"]) {
+    const Field given = fields["codings"];
+    for (int i = 0; i < level_count; ++i) codings[i] = {given[i][0], given[i][1]};
+  }
 
   Views view(const Tensors& tensors) const { return view_levels(*this, tensors); }
   Views view_encoding(const Tensors& tensors) const { return view_levels(*this, tensors, true); }
 
-  // An encoding holds the centre's offsets in its cell; a prediction holds their logits.
-  YF_INLINE static Code to_code(const Code& logits) {
-    return {sigmoid(logits.x), sigmoid(logits.y), logits.w, logits.h};
+  // A code is what an encoding holds: the centre's offsets in its cell, and the logarithms of the size over
+  // the anchor's. It is the same for every coding.
+  YF_INLINE Code to_code(int level, const Code& logits) const {
+    const LevelCoding& coding = codings[level];
+    return {coding.offset(logits.x), coding.offset(logits.y), coding.log_size(logits.w),
+            coding.log_size(logits.h)};
   }
 
   // In units of the image.
@@ -42,7 +74,7 @@ struct Darknet : AnchorHead {
 
   YF_INLINE Rectangles decode(const OneCell& box, Place place) const {
     return to_rectangles(
-        in_pixels(*this, to_box(place, in_every_lane(place), to_code(load_code(box, Mask{})))));
+        in_pixels(*this, to_box(place, in_every_lane(place), to_code(place.level, load_code(box, Mask{})))));
   }
 
   const int32_t* encode(Device& device, const Tensor& rows, const Tensors& encoded) const;

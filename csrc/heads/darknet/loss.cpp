@@ -28,13 +28,19 @@ YF_INLINE ValueAndGrad objectness_term(const V3&, Floats logit, Floats target, M
   return cross_entropy(Logistic(logit), target);
 }
 
+// The squared error of a size's logarithm, and its derivative by the logit.
+YF_INLINE ValueAndGrad size_term(const LevelCoding& coding, Floats logit, Floats target) {
+  const ValueAndGrad error = squared_error(coding.log_size(logit), target);
+  return {error.value, error.grad * coding.log_size_grad(logit)};
+}
+
 template <class AHead, class Acc>
-YF_INLINE void emit_box(const AHead& head, Acc& acc, const InOut& slot, Mask mask, const Code& logits,
-                        const Code& code, Floats weight) {
-  emit(acc, AHead::kBox, slot, 0, mask, weight * offset_term(head, logits.x, code.x));
-  emit(acc, AHead::kBox, slot, 1, mask, weight * offset_term(head, logits.y, code.y));
-  emit(acc, AHead::kBox, slot, 2, mask, 0.5f * weight * squared_error(logits.w, code.w));
-  emit(acc, AHead::kBox, slot, 3, mask, 0.5f * weight * squared_error(logits.h, code.h));
+YF_INLINE void emit_box(const AHead& head, const LevelCoding& coding, Acc& acc, const InOut& slot, Mask mask,
+                        const Code& logits, const Code& code, Floats weight) {
+  emit(acc, AHead::kBox, slot, 0, mask, weight * offset_term(head, logits.x, coding.sigmoid_for(code.x)));
+  emit(acc, AHead::kBox, slot, 1, mask, weight * offset_term(head, logits.y, coding.sigmoid_for(code.y)));
+  emit(acc, AHead::kBox, slot, 2, mask, 0.5f * weight * size_term(coding, logits.w, code.w));
+  emit(acc, AHead::kBox, slot, 3, mask, 0.5f * weight * size_term(coding, logits.h, code.h));
 }
 
 // Early in training, YOLOv2 pulls the boxes without an object to their anchors.
@@ -42,7 +48,7 @@ template <class Acc>
 YF_INLINE void emit_prior(const V2& head, Acc& acc, const InOut& slot, Mask mask, const int64_t* seen) {
   if (!seen || *seen >= head.prior_images) return;
   const Code anchor{splat(0.5f), splat(0.5f), splat(0.0f), splat(0.0f)};
-  emit_box(head, acc, slot, mask, load_code(slot.in, mask), anchor, splat(head.lambda_prior));
+  emit_box(head, LevelCoding{}, acc, slot, mask, load_code(slot.in, mask), anchor, splat(head.lambda_prior));
 }
 template <class Acc>
 YF_INLINE void emit_prior(const V3&, Acc&, const InOut&, Mask, const int64_t*) {}
@@ -86,7 +92,8 @@ struct DarknetTerms {
     Ints verdict = splat(0);
     if (groups.counts[span.place.image] > 0) {
       const Cells cells = cells_from(head, span.place, lane_index() + i);
-      const Centred box = head.to_box(span.place, cells, head.to_code(load_code(slot, mask)));
+      const Centred box =
+          head.to_box(span.place, cells, head.to_code(span.place.level, load_code(slot, mask)));
       verdict = overlap_verdicts(head, groups, span.place.image, to_rectangles(box), mask);
     }
     store(verdicts + span.box + i, mask, verdict);
@@ -99,9 +106,11 @@ struct DarknetTerms {
     const Code logits = load_code(slot.in, positive);
     const TrueBoxes truth = targets.boxes(head, place, cells, positive, wanted);
     const Floats size_weight = 2.0f - min(truth.box.w, 1.0f) * min(truth.box.h, 1.0f);
-    emit_box(head, acc, slot, positive, logits, truth.code, box_gain(head) * size_weight);
+    emit_box(head, head.codings[place.level], acc, slot, positive, logits, truth.code,
+             box_gain(head) * size_weight);
     if (head.rescore) {
-      const Rectangles predicted = to_rectangles(head.to_box(place, cells, head.to_code(logits)));
+      const Rectangles predicted =
+          to_rectangles(head.to_box(place, cells, head.to_code(place.level, logits)));
       wanted.objectness *= select(positive, overlap(predicted, to_rectangles(truth.box)).iou, 0.0f);
     }
     for (const int lane : SetLanes(positive)) {
