@@ -36,8 +36,10 @@ YF_INLINE Floats align_metric(const V8& head, Floats logit, Floats overlap) {
 }
 
 // Calls take(mask, metrics, points) with the `count` best points inside an object. The whole block calls it.
+// `lift` is added to each metric; with one above 0, points that do not overlap can be chosen too.
 template <class Rule, class Take>
-YF_INLINE void choose_aligned(const Rule& rule, int32_t row, const Object& object, int32_t count, Take take) {
+YF_INLINE void choose_aligned(const Rule& rule, int32_t row, const Object& object, int32_t count, Take take,
+                              float lift = 0.0f) {
   const V8& head = rule.head;
   const Mask all = first_lanes(kLanes);
   const Centred box = in_pixels(head, in_every_lane(object));
@@ -51,10 +53,10 @@ YF_INLINE void choose_aligned(const Rule& rule, int32_t row, const Object& objec
         mask = mask & rule.contains(region, level, strip.cells);
         const auto predicted = rule.predicted(strip, 1, mask);
         const Floats most = rule.overlap_at_most(predicted, truth);  // the metric is at most its power
-        mask = mask & (most != 0.0f) & !(power(most, head.beta) < top.floor().value);
+        mask = mask & (most + lift != 0.0f) & !(power(most, head.beta) + lift < top.floor().value);
         if (!any(mask)) return;
         const Floats logit = rule.pred.at(head, Part::kClasses, strip.place).load(object.label, mask);
-        top.offer(mask, align_metric(head, logit, rule.overlap(predicted, truth, mask)),
+        top.offer(mask, align_metric(head, logit, rule.overlap(predicted, truth, mask)) + lift,
                   lane_index() + strip.point);
       });
     }

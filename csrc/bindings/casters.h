@@ -26,14 +26,14 @@ struct type_caster<yf::Tensor> {
     if (!value.data.address && value.elements() > 0) throw value_error("a tensor has no memory behind it");
     const object dtype = tensor.attr(names().dtype);
     for (int i = 0; i < kTypes; ++i) {
-      value.data.type = static_cast<yf::DType>(i);
+      value.data.type = std::min(static_cast<yf::DType>(i), yf::DType::kUInt8);  // a bool is a byte
       if (dtype.is(names().types[i])) return true;
     }
     return false;
   }
 
  private:
-  static constexpr int kTypes = 6;
+  static constexpr int kTypes = 8;
 
   struct Names {
     handle shape, stride, data_ptr, dtype, types[kTypes];
@@ -48,7 +48,7 @@ struct type_caster<yf::Tensor> {
                    PyUnicode_InternFromString("data_ptr"),
                    PyUnicode_InternFromString("dtype"),
                    {type("float32"), type("float16"), type("bfloat16"), type("float64"), type("int32"),
-                    type("int64")}};
+                    type("int64"), type("uint8"), type("bool")}};
     }();
     return made;
   }

@@ -39,13 +39,15 @@ void finish(const Forward<kTerms>& pass, const Results& results) {
   int32_t* normalizer_out = pass.normalized ? pass.saved : nullptr;
   const int32_t* status = pass.status;
   const double scale = pass.scale;
+  const int32_t divided = pass.normalized_terms;
   pass.device.template total<kTerms + 1>(
       pass.parts, pass.part_count, YF_TASK(const double* totals) {
         const float normalizer = max(static_cast<float>(totals[kTerms]), 1.0f);
         const int32_t is_bad = status ? status[kBadRow] : 0, dropped = status ? status[kDropped] : 0;
-        const double factor = is_bad ? kNaN : scale / normalizer;
+        const double plain = is_bad ? kNaN : scale, common = plain / normalizer;
         double sum = 0;
         for (int term = 0; term < kTerms; ++term) {
+          const double factor = term < divided ? common : plain;
           sum += totals[term] * factor;
           if (term < results.term_count) results.terms[term] = static_cast<float>(totals[term] * factor);
         }

@@ -97,8 +97,9 @@ struct Call {
   double scale;
   const int64_t* seen;
   int32_t* saved;
-  bool normalized;                  // whether the terms are divided by the normalizer, which is saved[0]
-  const int32_t* status = nullptr;  // of the rows; a loss sets it once it has read them
+  bool normalized;                       // whether the terms are divided by the normalizer, which is saved[0]
+  const int32_t* status = nullptr;       // of the rows; a loss sets it once it has read them
+  int32_t normalized_terms = INT32_MAX;  // a loss lowers it if its later terms have divisors of their own
 };
 
 template <int kTerms>
@@ -143,6 +144,7 @@ struct Backward : Call {
     const Upstream from = upstream;
     const int32_t *rows_status = status, *normalizer = normalized ? saved : nullptr;
     const auto factor = static_cast<float>(scale);
+    const int32_t divided = normalized_terms;
     device.teams(
         count, cost, YF_TASK(int64_t task) {
           StoreGrads<kTerms> acc{views, {}};
@@ -152,8 +154,10 @@ struct Backward : Call {
           for (int term = 0; term < kTerms; ++term) {
             acc.factors[term] = term < from.term_count ? from.terms[term * from.term_stride] : 0.0f;
           }
-          const float common = is_bad ? kNaN : factor / divisor;
-          for (float& of_term : acc.factors) of_term = (of_loss + of_term) * common;
+          const float plain = is_bad ? kNaN : factor, common = plain / divisor;
+          for (int term = 0; term < kTerms; ++term) {
+            acc.factors[term] = (of_loss + acc.factors[term]) * (term < divided ? common : plain);
+          }
           body(task, acc);
         });
   }

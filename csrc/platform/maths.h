@@ -85,17 +85,33 @@ YF_INLINE F softplus(F z) {
   return max(z, 0.0f) + log1p_near_zero(exp(-abs(z)));
 }
 
-// The sum of four softplus, with one logarithm: (1 + a)(1 + b) is 1 + (a + b + ab), which keeps small values.
-YF_INLINE Floats sum_of_softplus(const Wide& z) {
-  const auto join = [](Floats a, Floats b) { return multiply_add(a, b, a + b); };
-  const auto small = [&](int i) { return exp(-abs(z.part[i])); };
-  const auto large = [&](int i) { return max(z.part[i], 0.0f); };
-  const Floats excess = join(join(small(0), small(1)), join(small(2), small(3)));
-  const Ints halvings = (to_bits(1.0f + excess) >> 23) - 127;
-  const Floats scale = from_bits((127 - (halvings & 7)) << 23);  // the mask keeps a NaN's exponent in range
-  const Floats rest = log1p_near_zero(multiply_add(excess, scale, scale - 1.0f));
-  return (large(0) + large(1)) + (large(2) + large(3)) + (rest + to_float(halvings) * (kLn2High + kLn2Low));
+// join(a, b) over value(i) for kCount values of i from kFirst on, as a balanced tree.
+template <int kCount, int kFirst = 0, class Value, class Join>
+YF_INLINE Floats join_in_tree(Value value, Join join) {
+  if constexpr (kCount == 1) {
+    return value(kFirst);
+  } else {
+    return join(join_in_tree<kCount / 2, kFirst>(value, join),
+                join_in_tree<kCount - kCount / 2, kFirst + kCount / 2>(value, join));
+  }
 }
+
+// The sum of a few softplus, with one logarithm: (1 + a)(1 + b) is 1 + (a + b + ab), which keeps small
+// values.
+template <int kCount>
+YF_INLINE Floats sum_of_softplus(const Floats (&z)[kCount]) {
+  static_assert(kCount < 16);
+  const Floats excess = join_in_tree<kCount>([&](int i) { return exp(-abs(z[i])); },
+                                             [](Floats a, Floats b) { return multiply_add(a, b, a + b); });
+  const Floats large =
+      join_in_tree<kCount>([&](int i) { return max(z[i], 0.0f); }, [](Floats a, Floats b) { return a + b; });
+  const Ints halvings = (to_bits(1.0f + excess) >> 23) - 127;
+  const Floats scale = from_bits((127 - (halvings & 15)) << 23);  // the mask keeps a NaN's exponent in range
+  const Floats rest = log1p_near_zero(multiply_add(excess, scale, scale - 1.0f));
+  return large + (rest + to_float(halvings) * (kLn2High + kLn2Low));
+}
+
+YF_INLINE Floats sum_of_softplus(const Wide& z) { return sum_of_softplus(z.part); }
 
 // atan(y / x)
 template <class F>

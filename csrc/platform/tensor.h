@@ -7,8 +7,9 @@
 
 namespace yf {
 
-enum class DType : int32_t { kFloat32, kFloat16, kBFloat16, kFloat64, kInt32, kInt64 };
+enum class DType : int32_t { kFloat32, kFloat16, kBFloat16, kFloat64, kInt32, kInt64, kUInt8 };
 
+// Of any type but kUInt8, which only masks have.
 constexpr int item_size(DType type) {
   if (type == DType::kFloat16 || type == DType::kBFloat16) return 2;
   return type == DType::kFloat32 || type == DType::kInt32 ? 4 : 8;

@@ -157,6 +157,10 @@ struct Foreground {
   }
 };
 
+// assign_task_aligned with the plain Rule.
+std::pair<Objects, Matches> match_by_boxes(Device& device, const V8& head, const Views& pred,
+                                           const Tensor& rows, int32_t* memory);
+
 // The matches that a pass works with. Forward finds and saves them with assign(memory); backward reads them.
 template <class Pass, class Assign>
 std::pair<Objects, Matches> matches_of(Pass& pass, const Head& head, Assign assign) {
@@ -175,6 +179,7 @@ void run_detection_terms(Pass& pass, const AHead& head, const Objects& objects, 
   const Background<AHead::kClass> background(head, pass.pred, pass.grads, head.lambda_class, weights);
   const Spans spans(head, {&pass.pred});
   const int64_t matched_each = min(spans.share_of(int64_t{head.top_k} * objects.count), int64_t{kTaskBoxes});
+  pass.normalized_terms = V8::kTerms;
   pass.reserve(background.tasks() + spans.count() + more_tasks);
   pass.run(background.tasks(), background.cost(), background);
   pass.run(spans.count(),

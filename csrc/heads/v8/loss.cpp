@@ -4,22 +4,19 @@
 #include "heads/v8/foreground.h"
 
 namespace yf {
-namespace {
 
-std::pair<Objects, Matches> match(Device& device, const V8& head, const Views& pred, const Tensor& rows,
-                                  int32_t* memory) {
+std::pair<Objects, Matches> match_by_boxes(Device& device, const V8& head, const Views& pred,
+                                           const Tensor& rows, int32_t* memory) {
   return assign_task_aligned(device, head, pred, rows, memory,
                              [&](const Objects& objects, const Groups& groups) {
                                return decoded(device, BoxRule{head, pred, objects, {}}, groups);
                              });
 }
 
-}  // namespace
-
 template <class Pass>
 void V8::loss(Pass& pass) const {
   const auto [objects, matches] = matches_of(pass, *this, [&](int32_t* memory) {
-    return match(pass.device, *this, pass.pred, pass.targets[0], memory);
+    return match_by_boxes(pass.device, *this, pass.pred, pass.targets[0], memory);
   });
   run_detection_terms(pass, *this, objects, matches, UprightBoxTerm{});
 }
@@ -30,7 +27,7 @@ const int32_t* V8::assign(Device& device, const Tensors& pred, const Tensors& ta
                           AssignResults results) const {
   const Views views = view(pred);
   const auto [objects, matches] =
-      match(device, *this, views, targets[0], device.scratch<int32_t>(2 * int64_t{batch} * boxes));
+      match_by_boxes(device, *this, views, targets[0], device.scratch<int32_t>(2 * int64_t{batch} * boxes));
   export_matches(device, *this, Spans(*this, {&views}), matches, results);
   return objects.status;
 }

@@ -57,8 +57,9 @@ class Device {
     run(count, cost, range, &task);
   }
 
-  // The same on a whole block each, whose teams share out the work.
-  template <class Task>
+  // The same on a whole block each, whose teams share out the work. A GPU's multiprocessor has room for
+  // kResident blocks or more, so fewer get more registers.
+  template <int kResident = 4, class Task>
   void blocks(int64_t count, int64_t cost, const Task& task) {
     teams(count, cost, task);
   }

@@ -24,6 +24,7 @@ constexpr int kLanes = 4;
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 using Mask = Ints;  // what a comparison gives: -1 or 0
 
 constexpr uint32_t kAllLanes = (1u << kLanes) - 1;
@@ -143,6 +144,36 @@ YF_INLINE Ints load(const int32_t* from, Mask mask) {
 }
 YF_INLINE void store(int32_t* to, Mask mask, Ints x) {
   store(reinterpret_cast<float*>(to), mask, from_bits(x));
+}
+
+YF_INLINE Ints load_bytes(const uint8_t* from, Mask mask) {
+#ifdef __AVX512F__
+  return (Ints)_mm512_maskz_cvtepu8_epi32(kAllLanes, _mm_maskz_loadu_epi8(lane_bits(mask), from));
+#else
+  Bytes bytes{};
+  if (lane_bits(mask) == kAllLanes) {
+    memcpy(&bytes, from, sizeof bytes);
+  } else {
+    for (uint32_t bits = lane_bits(mask); bits; bits &= bits - 1)
+      bytes[lowest_bit(bits)] = from[lowest_bit(bits)];
+  }
+  return __builtin_convertvector(bytes, Ints);
+#endif
+}
+
+// Writes 1 where `set` is, and 0 elsewhere.
+YF_INLINE void store_bytes(uint8_t* to, Mask mask, Mask set) {
+  const Bytes bytes = __builtin_convertvector(set & 1, Bytes);
+#ifdef __AVX512F__
+  _mm_mask_storeu_epi8(to, lane_bits(mask), (__m128i)bytes);
+#else
+  if (lane_bits(mask) == kAllLanes) {
+    memcpy(to, &bytes, sizeof bytes);
+  } else {
+    for (uint32_t bits = lane_bits(mask); bits; bits &= bits - 1)
+      to[lowest_bit(bits)] = bytes[lowest_bit(bits)];
+  }
+#endif
 }
 
 // Lane i reads from[index[i]] where the mask is set, and is 0 elsewhere. Indices count kScale bytes.

@@ -29,8 +29,9 @@ __global__ void __launch_bounds__(kBlockThreads, 2)
   if (i < count) task(i);
 }
 
-template <class Task>
-__global__ void __launch_bounds__(kBlockTeams* kLanes, 4) run_blocks(const __grid_constant__ Task task) {
+template <int kResident, class Task>
+__global__ void __launch_bounds__(kBlockTeams* kLanes, kResident)
+    run_blocks(const __grid_constant__ Task task) {
   task(blockIdx.x);
 }
 
@@ -156,9 +157,9 @@ class Device {
     launch(run_tasks<kLanes, Task>, ceil_div(count, kBlockWarps), kBlockThreads, count, task);
   }
 
-  template <class Task>
+  template <int kResident = 4, class Task>
   void blocks(int64_t count, int64_t, const Task& task) {
-    launch(run_blocks<Task>, count, kBlockTeams * kLanes, task);
+    launch(run_blocks<kResident, Task>, count, kBlockTeams * kLanes, task);
   }
 
   template <class Task>

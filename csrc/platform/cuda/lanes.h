@@ -58,6 +58,9 @@ YF_INLINE void store(T* to, Mask mask, T x) {
   if (mask) to[lane_index()] = x;
 }
 
+YF_INLINE Ints load_bytes(const uint8_t* from, Mask mask) { return load(from, mask); }
+YF_INLINE void store_bytes(uint8_t* to, Mask mask, Mask set) { store(to, mask, uint8_t{set}); }
+
 YF_INLINE Floats load(Data data, int64_t offset, int64_t stride, Mask mask) {
   return mask ? get(data, offset + lane_index() * stride) : 0.0f;
 }

@@ -40,6 +40,8 @@ void gather(const void* first, uint32_t lanes, Indices indices, int scale) {
 #define _mm512_mask_storeu_ps(at, mask, x) CHECKED(touch<float>(at, mask), _mm512_mask_storeu_ps, at, mask, x)
 #define _mm512_mask_i32gather_ps(rest, mask, indices, at, scale) \
   CHECKED(gather(at, mask, indices, scale), _mm512_mask_i32gather_ps, rest, mask, indices, at, scale)
+#define _mm_maskz_loadu_epi8(mask, at) CHECKED(touch<int8_t>(at, mask), _mm_maskz_loadu_epi8, mask, at)
+#define _mm_mask_storeu_epi8(at, mask, x) CHECKED(touch<int8_t>(at, mask), _mm_mask_storeu_epi8, at, mask, x)
 #define _mm256_maskz_loadu_epi16(mask, at) \
   CHECKED(touch<int16_t>(at, mask), _mm256_maskz_loadu_epi16, mask, at)
 #define _mm256_mask_storeu_epi16(at, mask, x) \
