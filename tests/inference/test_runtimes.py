@@ -34,6 +34,9 @@ def runtime(request):
 def make_network(name, folder):
     if name in HEADS:
         return tiny(name)
+    if name == "timm":
+        pytest.importorskip("timm")
+        return models.build("yolov8-small", 3, image_size=(96, 64), backbone="ghostnet_050")
     if name in models.NETWORKS:
         return models.build(name, 3, image_size=(96, 64))
     text = {"grey": darknet_files.V3.replace("channels=3", "channels=1")}.get(name) or getattr(
@@ -42,7 +45,7 @@ def make_network(name, folder):
     return models.load_darknet(put(folder / "m.cfg", text))
 
 
-@pytest.mark.parametrize("name", [*HEADS, "V1", "V2", "grey", "yolov8-small"])
+@pytest.mark.parametrize("name", [*HEADS, "V1", "V2", "V7", "grey", "yolov8-small", "timm"])
 def test_a_runtime_gives_the_networks_own_output(runtime, name, tmp_path):
     torch.manual_seed(0)
     network = make_network(name, tmp_path).train()

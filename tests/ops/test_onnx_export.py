@@ -114,6 +114,7 @@ HEADS = {
     "v2": YOLOv2(num_classes=3),
     "9000": YOLOv2(num_classes=5, tree=(-1, -1, 0, 0, 1)),
     "v3": YOLOv3(num_classes=3),
+    "v7": YOLOv3(num_classes=3, scale_x_y=2, new_coords=True),
     "v5": YOLOv5(num_classes=3),
     "v8": YOLOv8(num_classes=3),
     "x": YOLOX(num_classes=3),

@@ -31,7 +31,9 @@ def tune_for_cpu(folded: Network) -> None:
                 0,
             ):
                 setattr(parent, name, _Halve(module))
-        if type(parent) is nn.Sequential and type(parent[0]) is nn.Conv2d and torch_internals.can_pack_conv():
+        if type(parent) is not nn.Sequential or len(parent) == 0:  # timm's models have empty ones
+            continue
+        if type(parent[0]) is nn.Conv2d and torch_internals.can_pack_conv():
             is_leaky = len(parent) > 1 and type(parent[1]) is nn.LeakyReLU
             parent[0] = _PackedConv(parent[0], parent[1].negative_slope if is_leaky else None)  # type: ignore[arg-type]
             if is_leaky:
