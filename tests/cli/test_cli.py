@@ -108,13 +108,16 @@ def test_classes_are_matched_by_name(shapes, best):
 
 
 def test_data_without_splits_is_scored_whole_unless_it_was_trained_on(shapes, best, tmp_path):
-    def split(folder):
+    def scored(folder):
         for path in folder.iterdir():
             put(tmp_path / folder.name / path.name, path.read_bytes())
         put(tmp_path / folder.name / "classes.txt", "\n".join(shapes.names))
-        return training.evaluate(training.load_detector(best), load_dataset(tmp_path / folder.name))["split"]
+        report = training.evaluate(training.load_detector(best), load_dataset(tmp_path / folder.name))
+        return report["split"], report["images"]
 
-    assert (split(shapes.path / "test"), split(shapes.path / "train")) == ("all", "val")
+    assert scored(shapes.path / "test") == ("all", 5)
+    with pytest.raises(ValueError, match=r"was trained on .* --split all"):
+        scored(shapes.path / "train")
 
 
 def test_detect_gives_boxes_in_each_images_own_upright_pixels(run, shapes, best, tmp_path):
@@ -156,7 +159,7 @@ def test_anchors_reports_and_plots(run, tmp_path):
         put_image(tmp_path / f"data/{split}/a.jpg")
         put(
             tmp_path / f"data/{split}/a.txt",
-            "0 0.5 0.5 0.5 0.5\n" * 2 + "0 0.2 0.2 0.25 0.25\n0 0.8 0.8 0.25 0.25",
+            "0 0.5 0.5 0.5 0.5\n1 0.5 0.5 0.5 0.5\n0 0.2 0.2 0.25 0.25\n0 0.8 0.8 0.25 0.25",
         )
     _, out, _ = run("anchors", "data", "-k", 2)
     assert "(104.0, 78.0), (208.0, 156.0)\nMean best IoU 1.000\nBoxes that would collide 25.0%" in out

@@ -103,7 +103,7 @@ def test_a_run_locks_its_folder_from_before_it_loads_its_data(run, shapes, monke
         return shapes
 
     others = []
-    monkeypatch.setattr(detection, "load_dataset", slow_load)
+    monkeypatch.setattr(detection, "as_dataset", slow_load)
     assert run("train", shapes.path, "--out", "run", *QUICK)[0] == 0
     assert [(status, "another run is writing into run" in errors) for status, _, errors in others] == [
         (1, True)

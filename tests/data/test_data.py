@@ -24,7 +24,7 @@ from label_files import (
 from PIL import Image, ImageOps
 
 from yolo_fast.data import DataError, files, load_dataset, read_image
-from yolo_fast.data.batches import Order, Scenes
+from yolo_fast.data.batches import BatchSpec, Scenes
 from yolo_fast.extras import MissingExtra
 
 SCENES = scenes()
@@ -168,15 +168,15 @@ def test_awkward_paths_many_boxes_and_backgrounds(tmp_path):
     root = tmp_path / "images/set"
     for name in ("b.png.png", "empty.png", "absent.png"):
         put_image(root / "images" / name)
-    put(root / "labels/b.png.txt", "0 0.5 0.5 0.5 0.5\n" * 400)
+    put(root / "labels/b.png.txt", "".join(f"0 0.5 0.5 0.5 {0.5 + i / 1000}\n" for i in range(400)))
     put(root / "labels/empty.txt", "")
     put(root / "labels/orphan.txt", "0 0.5 0.5 0.5 0.5")
     dataset = load_dataset(root)
     samples = dataset.split("all")
     assert [len(sample.boxes) for sample in samples] == [0, 400, 0]
-    assert len(Scenes(samples, (32, 32))[Order([0, 1, 2], (32, 32))].targets) == 400
+    assert len(Scenes(samples, (32, 32), True)[BatchSpec([0, 1, 2], (32, 32))].targets) == 400
     assert "2 background images" in dataset.summary()
-    assert "1 label files without an image, dropped: orphan.txt" in dataset.summary()
+    assert "1 label files without an image, dropped: labels/orphan.txt" in dataset.summary()
 
 
 def test_crowds_are_marked_and_not_trained_on(tmp_path):
@@ -184,7 +184,9 @@ def test_crowds_are_marked_and_not_trained_on(tmp_path):
     document["annotations"][0]["iscrowd"] = 1
     samples = load_one(tmp_path, "boxes.json", json.dumps(document)).split("train")
     assert samples[0].crowd.tolist() == [True, False]
-    assert Scenes(samples, (48, 64))[Order([0], (48, 64))].targets.tolist() == [[0, 0, 0.5, 0.5, 0.5, 0.5]]
+    assert Scenes(samples, (48, 64), True)[BatchSpec([0], (48, 64))].targets.tolist() == [
+        [0, 0, 0.5, 0.5, 0.5, 0.5]
+    ]
 
 
 def test_all_unreadable_files_are_named_at_once(tmp_path):
@@ -228,7 +230,7 @@ def test_exif_orientations_come_out_upright(tmp_path, orientation, suffix):
     put(tmp_path / "a.txt", "0 0.125 0.25 0.25 0.5")
     assert np.abs(np.asarray(read_image(tmp_path / f"a{suffix}"), float) - np.asarray(upright)).mean() < 1
     samples = load_dataset(tmp_path).split("train")
-    images, rows = Scenes(samples, (32, 64))[Order([0], (32, 64))]
+    images, rows = Scenes(samples, (32, 64), True)[BatchSpec([0], (32, 64))]
     assert samples[0].size == (320, 640)
     assert rows.tolist() == [[0, 0, 0.125, 0.25, 0.25, 0.5]]
     assert images[0, :, :15, :15].min() > 200 > 50 > images[0, :, 17:].max()

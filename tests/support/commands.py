@@ -7,6 +7,13 @@ from yolo_fast.cli import main
 
 
 @pytest.fixture
+def empty_folder(tmp_path, monkeypatch):
+    """Works in an empty folder, whose parent is the test's own too."""
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+
+
+@pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     """Runs a command in an empty folder, and gives its status, output and errors."""
     monkeypatch.chdir(tmp_path)

@@ -11,10 +11,11 @@ from yolo_fast import training
 from yolo_fast.data import Dataset, load_dataset
 from yolo_fast.evaluation.report import describe
 from yolo_fast.inference.results import RESULTS
+from yolo_fast.terminal import printable
 
 
 def tell(message: str, *more: str) -> None:
-    print(f"yolo-fast: {message}", *more, sep="\n", file=sys.stderr)
+    print(*map(printable, [f"yolo-fast: {message}", *more]), sep="\n", file=sys.stderr)
 
 
 def run_demo(**arguments: Any) -> None:
@@ -59,14 +60,18 @@ def run_detect(**arguments: Any) -> int:
     for record in records:
         if record.get("frames"):
             speed = f", at {record['fps']:.1f} frames per second" if record["fps"] else ""
-            print(f"{record['objects']} objects in {record['frames']} frames of {record['video']}{speed}")
-    print(f"See {Path(arguments['out'], RESULTS)}")
+            print(
+                printable(
+                    f"{record['objects']} objects in {record['frames']} frames of {record['video']}{speed}"
+                )
+            )
+    print(printable(f"See {Path(arguments['out'], RESULTS)}"))
     return int(bool(errors))
 
 
 def run_export(out: str, **arguments: Any) -> None:
     detector = _detector(arguments, device="cpu", runtime="torch")
-    print(f"Saved {detector.export(out, **arguments)}: its metadata says how to prepare an image")
+    print(printable(f"Saved {detector.export(out, **arguments)}: its metadata says how to prepare an image"))
 
 
 def run_anchors(as_json: bool = False, **arguments: Any) -> None:
@@ -78,7 +83,7 @@ def run_anchors(as_json: bool = False, **arguments: Any) -> None:
         f"Boxes that would collide {report['collisions']:.1%}",
         *([f"Saved {report['plot']}"] if report["plot"] else []),
     ]
-    print(json.dumps(report, indent=1) if as_json else "\n".join(lines))
+    print(json.dumps(report, indent=1) if as_json else printable("\n".join(lines)))
 
 
 def _take(arguments: dict[str, Any], *names: str) -> dict[str, Any]:
@@ -91,7 +96,10 @@ def _detector(arguments: dict[str, Any], **fixed: Any) -> training.Detector:
 
 
 def _dataset(arguments: dict[str, Any]) -> Dataset:
-    dataset = load_dataset(arguments.pop("data"), **_take(arguments, "skip_unreadable"))
-    if not arguments.get("quiet") and os.environ.get("RANK", "0") == "0":
-        print(dataset.summary(), file=sys.stderr)
+    options = _take(arguments, "train", "val", "test", "labels", "fractions", "skip_unreadable")
+    quiet = arguments.get("quiet", False)
+    dataset = load_dataset(arguments.pop("data"), quiet=quiet, **options)
+    if os.environ.get("RANK", "0") == "0":
+        for text in dataset.remarks() if quiet else [dataset.summary()]:
+            print(text, file=sys.stderr)
     return dataset

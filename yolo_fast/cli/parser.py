@@ -8,13 +8,14 @@ from typing import Any
 import yolo_fast
 from yolo_fast import backends, models
 from yolo_fast.cli import commands
+from yolo_fast.data.dataset import SPLITS
 from yolo_fast.evaluation import evaluator
 from yolo_fast.inference.results import FORMATS
 from yolo_fast.inference.runtimes import PRECISIONS, RUNTIMES
 from yolo_fast.training.demo import MINUTES
 from yolo_fast.training.options import DEFAULT_MODEL, DetectionOptions, Options, PretrainingOptions
 
-_DATA = "a Pascal VOC, YOLO or COCO data set: its folder, data.yaml or JSON file"
+_DATA = "a Pascal VOC, YOLO or COCO data set: its folder, data.yaml, .data or JSON file"
 _NMS_DEFAULTS = {"score_threshold": 0.25, "iou_threshold": 0.45, "max_detections": 300}
 _RUNNING = ("--runtime", "--precision", "--backend", "--device", "--quiet")
 _SHARED: dict[str, dict[str, Any]] = {
@@ -65,6 +66,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser = add(commands.run_train, "train a detector")
     _add_run(parser, _DATA, "a darknet .cfg or one of", DetectionOptions)
     _add_shared(parser, "--backend")
+    _add_reading(parser)
 
     parser = add(commands.run_pretrain, "train a detector's backbone as a classifier")
     _add_run(
@@ -75,9 +77,14 @@ def make_parser() -> argparse.ArgumentParser:
     _add_detector(parser, evaluator.NMS_OPTIONS)
     parser.add_argument("data", metavar="DATA", help=_DATA)
     _add_shared(parser, *_RUNNING)
-    parser.add_argument("--split", choices=["train", "val", "test", "all"], help="default: test, else val")
+    parser.add_argument(
+        "--split",
+        choices=["train", "val", "test", "all"],
+        help="default: test, else val, less the images that MODEL was trained on",
+    )
     parser.add_argument("--batch-size", type=int, metavar="N")
     _add_shared(parser, "--json", "--skip-unreadable", "--workers")
+    _add_reading(parser)
 
     parser = add(commands.run_detect, "find objects in images, videos or a camera's view")
     _add_detector(parser, _NMS_DEFAULTS)
@@ -105,12 +112,23 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--seed", type=int, metavar="N")
     parser.add_argument("--plot", metavar="FILE", default="anchors.png", help="default: anchors.png")
     _add_shared(parser, "--json", "--skip-unreadable")
+    _add_reading(parser)
     return root
 
 
 def _add_shared(parser: argparse.ArgumentParser, *flags: str) -> None:
     for flag in flags:
         parser.add_argument(flag, **_SHARED[flag])
+
+
+def _add_reading(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("reading DATA")
+    for split in SPLITS:
+        text = f"the {split} split: a folder, list file or COCO file; may be repeated"
+        group.add_argument(f"--{split}", action="append", metavar="PATH", help=text)
+    text = "which labels to read if there are several: voc, yolo, coco, or their folder"
+    group.add_argument("--labels", metavar="WHICH", help=text)
+    group.add_argument("--fractions", action="store_true", help="VOC's or COCO's boxes are not in pixels")
 
 
 def _add_run(parser: argparse.ArgumentParser, data: str, model: str, options: type[Options]) -> None:

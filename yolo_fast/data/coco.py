@@ -1,4 +1,4 @@
-"""COCO: a JSON file a split, in COCO's own tree or in the split's image folder."""
+"""COCO: a JSON file per split, in COCO's own tree or in the split's image folder."""
 
 import json
 from collections import defaultdict
@@ -6,86 +6,92 @@ from pathlib import Path
 from typing import Any
 
 from yolo_fast.data import files as disk
-from yolo_fast.data.dataset import DataError, clean_name
-from yolo_fast.data.labels import Entry, Labels, Object, flag, number, stated_size
+from yolo_fast.data.dataset import DataError
+from yolo_fast.data.labels import (
+    Annotation,
+    Labels,
+    Object,
+    bounds,
+    distinct,
+    flag,
+    number,
+    rotated,
+    stated_size,
+)
+from yolo_fast.data.survey import Survey
 
 MAX_JSON_BYTES = 4 * 2**30
 
 
-def read(root: Path, files: list[Path], jsons: list[Path]) -> Labels:
+def read(survey: Survey, jsons: dict[Path, str | None]) -> Labels:
+    """``jsons`` has each file's split, if it has one. The training file gives the order of the classes."""
     labels = Labels("COCO")
-    # COCO's own folder has keypoints and captions too, which list the same images again.
-    jsons = [file for file in jsons if file.name.lower().startswith("instances")] or jsons
-    if any(disk.split_named(file.stem) or disk.split_of(file, root) for file in jsons):
-        splits = {file: disk.split_named(file.stem) or disk.split_of(file, root) for file in jsons}
-    else:
-        splits = dict.fromkeys(jsons, "train")
-    images = disk.images_among(files)
-    for file, split in sorted(splits.items(), key=lambda item: item[1] != "train"):  # its order of classes
-        document = parse(file)
-        if document is None or (split is None and "train" in splits.values()):
-            labels.note("JSON files that are no split's COCO boxes, dropped", file)
-            continue
-        names, entries = contents(document, file, labels)
-        labels.names = list(dict.fromkeys(labels.names + names))
-        finder = _Finder(file, split, root, images)
-        for entry in entries:
-            with labels.reading():
-                if image := finder.find(entry.image):
-                    labels.entries.append(entry._replace(image=image, split=split or "train"))
-                else:
-                    labels.note("labelled images that do not exist, dropped", entry.image)
+    for file in sorted(jsons, key=lambda file: jsons[file] != "train"):
+        with labels.reading(file):
+            data = disk.read_bytes(file, MAX_JSON_BYTES)
+            try:
+                document = json.loads(data)
+            except (ValueError, RecursionError) as error:
+                raise DataError(f"{file}: not valid JSON ({error})") from error
+            if isinstance(document, dict) and {"images", "annotations", "categories"} <= document.keys():
+                _read_document(document, file, jsons[file], survey, labels)
     return labels
 
 
-def parse(path: Path) -> dict[str, Any] | None:
-    """The file's content, or None if it is other JSON than COCO's boxes."""
-    text = disk.decode(path, disk.read_bytes(path, MAX_JSON_BYTES))
-    try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{path}: not valid JSON ({error})") from error
-    is_coco = isinstance(document, dict) and {"images", "annotations", "categories"} <= document.keys()
-    return document if is_coco else None
+def _read_document(
+    document: dict[str, Any], file: Path, split: str | None, survey: Survey, labels: Labels
+) -> None:
+    records, by_image = _by_id(document, "images", "file_name", file), defaultdict(list)
+    for count, record in enumerate(_records(document, "annotations", file), 1):
+        by_image[_id(record.get("image_id"))].append((record, f"{file}, annotation {count}"))
+    for key in sorted(by_image.keys() - records.keys())[:1]:
+        labels.unreadable[file] = f"{by_image[key][0][1]}: image_id {key:.40} is not among the images"
+    names = _names(document, file)
+    labels.names = list(dict.fromkeys([*labels.names, *names.values()]))
+    paths = {key: disk.as_path(str(record["file_name"])) for key, record in records.items()}
+    found = survey.find(paths.values(), file, split, labels)
+    survey.listed[file] = list(found.values())
+    for key, record in records.items():
+        if image := found.get(paths[key]):
+            with labels.reading(image):
+                objects = [_object(annotation, names, where) for annotation, where in by_image[key]]
+                size = stated_size(record.get("height"), record.get("width"))
+                labels.add(image, Annotation(file, objects, stated_size=size))
 
 
-def contents(document: dict[str, Any], path: Path, labels: Labels) -> tuple[list[str], list[Entry]]:
-    """The class names in the order of their ids, and the images under the names that the file gives them."""
-    categories = _by_id(document, "categories", "name", path)
-    order = sorted(categories, key=lambda key: (len(key), key))
-    names = {key: clean_name(str(categories[key]["name"])) or key for key in order}
-    entries = {
-        key: Entry(
-            Path(disk.as_path(str(image["file_name"]))),
-            "train",
-            [],
-            stated_size=stated_size(image.get("height"), image.get("width")),
-        )
-        for key, image in _by_id(document, "images", "file_name", path).items()
-    }
-    spoiled = set()
-    for count, annotation in enumerate(_records(document, "annotations", path), 1):
-        key = _id(annotation.get("image_id"))
-        try:
-            where = f"{path}, annotation {count}"
-            if key not in entries:
-                raise DataError(f"{where}: image_id {key:.40} is not among the images")
-            entries[key].objects.append(_object(annotation, names, where))
-        except DataError as error:
-            labels.unreadable.append(str(error))
-            spoiled.add(key)
-    return list(dict.fromkeys(names.values())), [entries[key] for key in entries if key not in spoiled]
+def _names(document: dict[str, Any], file: Path) -> dict[str, str]:
+    """The classes by rising id, without Roboflow's first, which is the project and has no boxes."""
+    categories = _by_id(document, "categories", "name", file)
+    ids = sorted(categories, key=lambda key: (len(key), key))
+    if len(ids) > 1 and categories[ids[0]].get("supercategory") == "none":
+        is_root = all(categories[key].get("supercategory") == categories[ids[0]]["name"] for key in ids[1:])
+        if is_root and all(_id(record.get("category_id")) != ids[0] for record in document["annotations"]):
+            del ids[0]
+    return dict(zip(ids, distinct([str(categories[key]["name"]).strip() or key for key in ids]), strict=True))
 
 
 def _object(annotation: dict[str, Any], names: dict[str, str], where: str) -> Object:
-    category = _id(annotation.get("category_id"))
+    category, bbox, polygons = (
+        _id(annotation.get("category_id")),
+        annotation.get("bbox"),
+        annotation.get("segmentation"),
+    )
     if category not in names:
         raise DataError(f"{where}: category_id {category:.40} is not among the categories")
-    bbox = annotation.get("bbox")
-    if not isinstance(bbox, list) or len(bbox) != 4:
+    if isinstance(bbox, list) and len(bbox) == 4:
+        x, y, w, h = (number(value, where) for value in bbox)
+        attributes = annotation.get("attributes")
+        degrees = attributes.get("rotation") if isinstance(attributes, dict) else 0
+        box = rotated((x, y, x + w, y + h), number(degrees or 0, f"{where}, rotation"))
+    elif not bbox and polygons and isinstance(polygons, list) and all(map(_is_polygon, polygons)):
+        box = bounds([number(value, where) for polygon in polygons for value in polygon])
+    else:
         raise DataError(f"{where}: bbox must be [x, y, width, height], got {bbox!r:.80}")
-    x, y, w, h = (number(value, where) for value in bbox)
-    return Object(names[category], [x, y, x + w, y + h], crowd=flag(annotation.get("iscrowd"), where))
+    return Object(names[category], box, crowd=flag(annotation.get("iscrowd"), where))
+
+
+def _is_polygon(points: object) -> bool:
+    return isinstance(points, list) and len(points) > 0 and len(points) % 2 == 0
 
 
 def _id(value: object) -> str:
@@ -108,37 +114,3 @@ def _by_id(document: dict[str, Any], key: str, field: str, path: Path) -> dict[s
         if found.setdefault(_id(record["id"]), record)[field] != record[field]:
             raise DataError(f"{path}: two of the {key} have the id {_id(record['id']):.40}")
     return found
-
-
-class _Finder:
-    """Finds a ``file_name`` by the longest tail of it that some image's path has."""
-
-    def __init__(self, file: Path, split: str | None, root: Path, images: list[Path]) -> None:
-        self._file, self._split, self._root = file, split, root
-        if disk.split_of(file, root):  # another split may use the same names for other images
-            images = [image for image in images if disk.split_of(image, root) == split] or images
-        self._tails: dict[tuple[str, ...], list[Path]] = defaultdict(list)
-        for image in images:
-            parts = tuple(map(disk.fold, image.relative_to(root).parts))
-            for start in range(len(parts)):
-                self._tails[parts[start:]].append(image)
-
-    def find(self, name: Path) -> Path | None:
-        parts = tuple(map(disk.fold, name.parts[-32:]))
-        tails = (parts[start:] for start in range(len(parts)))
-        found = next((self._tails[tail] for tail in tails if tail in self._tails), [])
-        if len(found) < 2:
-            return found[0] if found else None
-        merits = {
-            image: (
-                self._file.stem.endswith(image.parent.name),
-                disk.split_of(image, self._root) == self._split,
-                disk.place(image.parent) == disk.place(self._file.parent),
-                image.name == name.name,
-            )
-            for image in found
-        }
-        first, second, *_ = sorted(found, key=merits.__getitem__, reverse=True)
-        if merits[first] == merits[second]:
-            raise DataError(f"{self._file}: {name} could be {first} or {second}")
-        return first

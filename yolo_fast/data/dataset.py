@@ -5,9 +5,11 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from yolo_fast.terminal import printable
 
 SPLITS = ("train", "val", "test")
 
@@ -25,16 +27,22 @@ class Sample(NamedTuple):
     labels: np.ndarray  # [n] int64
     difficult: np.ndarray  # [n] bool: trained on, but neither a hit nor a miss
     crowd: np.ndarray  # [n] bool: a region of many objects, neither trained on nor scored
+    thumbnail: bytes = b""  # by which copies of the image are known
+    checksum: int = 0  # of the image's file
+    written: np.ndarray | None = None  # if the label file repeats boxes: which box each of its entries is
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """The checked samples of each split. ``load_dataset`` makes one."""
+
     path: Path
     format: str
-    names: list[str]
+    names: list[str]  # of the classes, by label
     splits: dict[str, list[Sample]]  # those of SPLITS that have images, in that order
     notes: dict[str, list[str]]  # what was dropped or mended, and the file of each case
     made_validation: bool  # "val" was drawn from the training images
+    options: dict[str, Any] | None  # those with which ``load_dataset`` reads it again
 
     def split(self, name: str) -> list[Sample]:
         """The samples of ``"train"``, ``"val"``, ``"test"`` or ``"all"``."""
@@ -50,19 +58,13 @@ class Dataset:
         return list(self.splits)[-1]
 
     def fingerprint(self) -> str:
-        """A hash of the names, files and boxes that training sees. Moving the data set does not change it."""
+        """A hash of the names, images and boxes that training sees, wherever the data set lies."""
         digest = hashlib.sha256(ascii(self.names).encode())
         for split in ("train", "val"):
             for sample in self.splits.get(split, []):
-                digest.update(ascii((split, sample.path.name)).encode())
-                digest.update(sample.boxes.tobytes() + sample.labels.tobytes())
+                digest.update(ascii((split, sample.checksum)).encode())
+                digest.update(sample.boxes.tobytes() + sample.labels.tobytes() + sample.crowd.tobytes())
         return digest.hexdigest()
-
-    def marks(self) -> list[int]:
-        """A hash for each labelled training image, rising. Format and folder do not change it."""
-        labelled = [sample for sample in self.splits.get("train", []) if len(sample.boxes)]
-        keys = (ascii((sample.path.stem, round(sample.boxes.sum()))).encode() for sample in labelled)
-        return sorted(int.from_bytes(hashlib.sha256(key).digest()[:7]) for key in keys)
 
     def summary(self) -> str:
         """Images, boxes per class, and everything dropped or mended with its reason."""
@@ -73,19 +75,25 @@ class Dataset:
         ]
         rows = [["", *self.splits], ["images", *(str(len(part)) for part in parts)]]
         rows += [[name, *(str(count[i]) for count in counts)] for i, name in enumerate(self.names)]
-        lines = [f"{self.path}: {self.format}", table(rows)]
+        lines = [printable(f"{self.path}: {self.format}"), table(rows)]
         if self.made_validation:
             lines.append(
-                f"No validation split: {len(self.splits['val'])} images were set aside, by a fixed seed."
+                f"No validation split: {len(self.splits['val'])} images were set aside, by their names."
             )
+        return "\n".join([*lines, *self.remarks()])
+
+    def remarks(self) -> list[str]:
+        """A line for each note, with its first files."""
+        lines = []
         for reason, cases in self.notes.items():
             files = list(dict.fromkeys(cases))
             lines.append(f"{len(cases)} {reason}: {', '.join(files[:5])}{', ...' if files[5:] else ''}")
-        return "\n".join(lines)
+        return [printable(line).replace("\n", "\\n") for line in lines]
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
     """Rows of text in columns, the first aligned left and the others right."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [min(40, max(map(len, column))) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(["", row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows

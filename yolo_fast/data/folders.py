@@ -1,90 +1,55 @@
-"""Images in a folder a class, to pretrain a backbone on."""
+"""Images in one folder per class, to pretrain a backbone on."""
 
-import hashlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
+import numpy as np
 import torch
-from tqdm import tqdm
 
 from yolo_fast.data import files as disk
 from yolo_fast.data.batches import Batch, BatchSpec, Source
-from yolo_fast.data.dataset import DataError, clean_name
+from yolo_fast.data.dataset import DataError, Dataset, Sample, clean_name
 from yolo_fast.data.fitting import stack
 from yolo_fast.data.images import read_picture
-from yolo_fast.data.load import draw_validation, refuse_unreadable
+from yolo_fast.data.labels import Labels
+from yolo_fast.data.load import finish
+from yolo_fast.data.samples import decode_all
+from yolo_fast.data.survey import Survey
 from yolo_fast.extras import require
 
 
-class Example(NamedTuple):
-    path: Path
-    label: int
-
-
-class ImageFolders(NamedTuple):
-    path: Path
-    names: list[str]
-    train: list[Example]
-    val: list[Example]
-    notes: list[str]
-
-    def fingerprint(self) -> str:
-        """A hash of the classes and files. Moving the folder does not change it."""
-        files = [[(example.path.name, example.label) for example in part] for part in (self.train, self.val)]
-        return hashlib.sha256(ascii((self.names, files)).encode()).hexdigest()
-
-    def summary(self) -> str:
-        counts = (
-            f"{len(self.names)} classes, {len(self.train)} training and {len(self.val)} validation images"
-        )
-        return "\n".join([f"{self.path}: {counts}", *self.notes])
-
-
-def load_folders(path: str | Path, *, skip_unreadable: bool = False) -> ImageFolders:
-    """Read ``path/CLASS/*.jpg``, or ``path/train/CLASS`` and ``path/val/CLASS``, and check each image."""
+def load_folders(path: str | Path, *, skip_unreadable: bool = False, quiet: bool = False) -> Dataset:
+    """Read ``path/CLASS/*.jpg``, or ``path/train/CLASS`` and ``path/val/CLASS``. A sample has one label."""
     path = Path(path).expanduser().absolute()
     if not path.is_dir():
         raise DataError(f"{path}: no such folder")
-    found: dict[str | None, list[tuple[Path, str]]] = {}
-    for image in disk.images_among(disk.walk(path)):
-        folders = image.relative_to(path).parts[:-1]
-        split = disk.split_named(folders[0]) if len(folders) > 1 else None
-        if folders:
-            found.setdefault(split, []).append((image, clean_name(folders[split is not None])))
-    listed = [found.get("train") or found.get(None, []), found.get("val", [])]
-    images = [image for part in listed for image, _ in part]
-    with ThreadPoolExecutor() as pool:
-        results = tqdm(pool.map(_problem, images), "Checking", len(images), leave=False, disable=None)
-        problems = {image: problem for image, problem in zip(images, results, strict=True) if problem}
-    if not skip_unreadable:
-        refuse_unreadable(path, list(problems.values()))
-    names = sorted({name for part in listed for image, name in part if image not in problems})
-    if len(names) < 2:
+    survey, labels = Survey(path, disk.images_among(disk.walk(path))), Labels("classes")
+    found: dict[str | None, dict[Path, str]] = {}
+    for image in survey.images:
+        if folders := survey.inside(image.parent):
+            split = survey.split_of(path / folders[0]) if len(folders) > 1 else None
+            found.setdefault(split, {})[image] = clean_name(folders[split is not None])
+            labels.annotations[image] = []
+    listed = {"train": found.get("train") or found.get(None, {}), "val": found.get("val", {})}
+    classes = listed["train"] | listed["val"]
+    samples = [sample for sample, _ in decode_all(list(classes), labels, quiet)]
+    labels.names = sorted({classes[sample.path] for sample in samples})
+    if len(labels.names) < 2 or not listed["train"]:
         raise DataError(f"{path}: expected a folder of images for each of two or more classes")
-    labels = {name: label for label, name in enumerate(names)}
-    train, val = ([Example(p, labels[name]) for p, name in part if p not in problems] for part in listed)
-    notes = [f"Dropped {problem}" for problem in problems.values()]
-    if not val:
-        chosen = draw_validation([example.path for example in train], least=1)
-        train, val = ([e for e in train if (e.path in chosen) == side] for side in (False, True))
-        notes.append(f"No validation split: {len(val)} images were set aside, by a fixed seed.")
-    return ImageFolders(path, names, train, val, notes)
-
-
-def _problem(image: Path) -> str | None:
-    try:
-        read_picture(image, long_side=1)
-    except DataError as error:
-        return str(error)
-    return None
+    numbers = {name: np.array([label]) for label, name in enumerate(labels.names)}
+    parts = {
+        split: [
+            sample._replace(labels=numbers[part[sample.path]]) for sample in samples if sample.path in part
+        ]
+        for split, part in listed.items()
+    }
+    return finish(path, survey, parts, labels, skip_unreadable, {})
 
 
 class Crops(Source):
     """Random crops, flips and colours for training; the central crop otherwise."""
 
-    def __init__(self, examples: Sequence[Example]) -> None:
+    def __init__(self, examples: Sequence[Sample]) -> None:
         require("torchvision.transforms.v2", "pretraining")
         self.examples = examples
 
@@ -102,4 +67,4 @@ class Crops(Source):
                 if spec.seeds is not None:
                     torch.default_generator.manual_seed(hash(tuple(spec.seeds[position])))
                 images.append(transform(read_picture(example.path, 3 * max(spec.size)).image))
-        return Batch(stack(images), torch.tensor([example.label for example in examples]))
+        return Batch(stack(images), torch.tensor([example.labels[0] for example in examples]))

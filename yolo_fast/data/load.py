@@ -1,178 +1,224 @@
 """From a path to a checked data set."""
 
-import hashlib
 import os
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-from tqdm import tqdm
-
-from yolo_fast.data import coco, voc, yolo
+from yolo_fast.data import coco, config, copies, lists, splits, voc, words, yolo
 from yolo_fast.data import files as disk
 from yolo_fast.data.dataset import SPLITS, DataError, Dataset, Sample
-from yolo_fast.data.images import read_picture, xyxy
-from yolo_fast.data.labels import Entry, Labels
+from yolo_fast.data.images import UNSUPPORTED
+from yolo_fast.data.labels import Labels
+from yolo_fast.data.samples import open_samples
+from yolo_fast.data.survey import Survey, voc_tree
 
-VALIDATION_SHARE = 0.2
+Paths = str | Path | Sequence[str | Path] | None
+
+_FORMATS = {"voc": ".xml", "coco": ".json", "yolo": ".txt"}
+_OTHER_COCO_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
 
 
-def load_dataset(path: str | Path, *, skip_unreadable: bool = False) -> Dataset:
-    """Read a Pascal VOC, YOLO or COCO data set from its folder, its data.yaml or its JSON file.
+def load_dataset(
+    path: str | Path,
+    *,
+    train: Paths = None,
+    val: Paths = None,
+    test: Paths = None,
+    labels: str | Path | None = None,
+    fractions: bool = False,
+    skip_unreadable: bool = False,
+    quiet: bool = False,
+) -> Dataset:
+    """Read a Pascal VOC, YOLO or COCO data set from its folder, data.yaml, darknet .data or JSON file.
 
-    Every image is decoded once. Unreadable images and labels raise one ``DataError`` that names them, or with
-    ``skip_unreadable`` are left out and listed in the summary.
+    ``train``, ``val`` and ``test`` each replace a split by folders, lists, COCO files or images. ``labels``
+    is "voc", "yolo", "coco" or a folder of label files, where there are several. With ``fractions``, VOC's or
+    COCO's boxes are fractions of the image. Every image is decoded once. Unreadable images and labels raise
+    one ``DataError`` that names them, or with ``skip_unreadable`` are left out and listed in the summary.
     """
-    path = Path(os.path.abspath(Path(path).expanduser()))
-    labels = _read_labels(path)
-    splits = _open_images(labels)
-    if not skip_unreadable:
-        refuse_unreadable(path, labels.unreadable)
-    for problem in labels.unreadable:
-        labels.note("unreadable images or labels, dropped", problem)
-    for split, samples in list(splits.items()):
-        if not any(len(sample.boxes) for sample in samples):
-            for sample in splits.pop(split):
-                labels.note(f"images of a {split} split without any box, dropped", sample.path)
-    if not splits:
-        reasons = [f"{len(cases)} {reason}, such as {cases[0]}" for reason, cases in labels.notes.items()]
-        raise DataError("\n  ".join([f"{path}: no image with a box was found ({labels.format})", *reasons]))
-    made = "val" not in splits and sum(len(sample.boxes) > 0 for sample in splits.get("train", [])) > 1
-    if made:
-        splits["train"], splits["val"] = _set_aside(splits["train"])
-    trained_on = {sample.path for sample in splits.get("train", [])}
-    for split in ("val", "test"):
-        for sample in splits.get(split, []):
-            if sample.path in trained_on:
-                labels.note(f"{split} images that are training images too", sample.path)
-    splits = {split: splits[split] for split in SPLITS if split in splits}
-    return Dataset(path, labels.format, labels.names, splits, dict(labels.notes), made)
+    path = _existing(path, Path())
+    survey, file = _survey(path)
+    given = {
+        split: [
+            _existing(each, survey.root) for each in ([value] if isinstance(value, str | Path) else value)
+        ]
+        for split, value in zip(SPLITS, (train, val, test), strict=True)
+        if value
+    }
+    labels = labels if labels is None or labels in _FORMATS else _existing(labels, survey.root)
+    stated, log = config.read(file, survey.root, set(given)) if file else config.NOTHING, Labels("")
+    log.note("splits that are named but do not exist, dropped", *map(Path, stated.missing.values()))
+    sources = [(source, split) for split, some in (stated.sources | given).items() for source in some]
+    # A file that points far away may stand in a home folder, which is not to be searched.
+    if file == path and (not sources or any(survey.root in (each, *each.parents[:2]) for each, _ in sources)):
+        survey.add(disk.walk(survey.root))
+    for source, split in sources:
+        lists.read(survey, source, split, log)
+    declared = stated.sources or lists.find(survey, set(given), log)
+    jsons = _coco_files(survey, dict(sources))
+    found, *others = _read_labels(survey, stated, labels, jsons)
+    found.absorb(log)
+    if found.format == "COCO" and not declared:
+        for source in [source for source in jsons if source in survey.listed and jsons[source] in SPLITS]:
+            declared.setdefault(str(jsons[source]), []).append(source)
+    parts = splits.stated(survey, declared, given)
+    closed = set(SPLITS) - set(stated.missing) if stated.sources else set()
+    splits.add_by_folder(survey, parts, closed | set(given), _candidates(survey, found, others))
+    samples = open_samples(survey, parts, found, others, fractions, quiet)
+    options: dict[str, Any] = {split: list(map(survey.name, some)) for split, some in given.items()}
+    options |= {"labels": survey.name(labels) if isinstance(labels, Path) else labels, "fractions": fractions}
+    return finish(path, survey, samples, found, skip_unreadable, options)
 
 
-def refuse_unreadable(path: Path, problems: list[str]) -> None:
-    """Raise one error for all of a data set's bad files, if it has any."""
-    if problems := list(dict.fromkeys(problems)):
-        more = [f"and {len(problems) - 20} more"] if problems[20:] else []
-        heading = f"{path} has unreadable images or labels. Mend them, or pass --skip-unreadable:"
-        raise DataError("\n  ".join([heading, *problems[:20], *more]))
+def as_dataset(
+    data: str | Path | Dataset, quiet: bool, skip_unreadable: bool = False, **options: Any
+) -> Dataset:
+    """A command's ``data``, which may have been read already."""
+    if not isinstance(data, Dataset):
+        return load_dataset(data, quiet=quiet, skip_unreadable=skip_unreadable, **options)
+    if given := [name for name in options if options[name]]:
+        raise ValueError(f"the data set is read already: give {given[0]} to load_dataset")
+    return data
 
 
-def draw_validation(paths: list[Path], least: int) -> set[Path]:
-    """By a hash of the files' names: the same in every format, and nearly so after images are added."""
-    ranked = sorted(paths, key=lambda path: hashlib.sha256(os.fsencode(path.stem)).digest())
-    return set(ranked[: max(least, round(VALIDATION_SHARE * len(paths)))])
+def _existing(path: str | Path, base: Path) -> Path:
+    """A path that the user gave, under ``base`` or the working directory."""
+    for found in (base / Path(path).expanduser(), Path(path).expanduser()):
+        if os.path.exists(found):
+            return Path(os.path.abspath(found))
+    raise DataError(f"{os.path.abspath(path)}: no such folder or file")
 
 
-def _read_labels(path: Path) -> Labels:
-    if not path.exists():
-        raise DataError(f"{path}: no such folder or file")
-    if path.suffix.lower() in (".yaml", ".yml") and path.is_file():
-        return yolo.read(path.parent, path)
-    if path.suffix.lower() == ".json" and path.is_file():
-        root = path.parent.parent if disk.is_role(path.parent.name) else path.parent
-        return coco.read(root, disk.walk(root), [path])
-    files = disk.walk(path) if path.is_dir() else []
-    if config := _find_config(path, files):
-        return yolo.read(path, config)
-    images = disk.Index(disk.images_among(files))
-    xmls = disk.with_suffix(files, ".xml")
-    jsons = [file for file in disk.with_suffix(files, ".json") if not images.partner(file)]
-    has_texts = any(map(images.partner, disk.with_suffix(files, ".txt")))
-    if any(map(images.partner, xmls)):
-        return voc.read(path, files)
-    if jsons and (not has_texts or any(file.name.lower().startswith("instances") for file in jsons)):
-        return coco.read(path, files, jsons)
-    if has_texts:
-        return yolo.read(path, None)
-    if xmls:
-        return voc.read(path, files)
-    raise DataError(
-        f"{path}: found no labelled images. Expected the folder that holds both the images and their "
-        "Pascal VOC XML, YOLO txt or COCO JSON files, or a data.yaml"
-    )
+def _survey(path: Path) -> tuple[Survey, Path | None]:
+    """The files around ``path``, and the data.yaml or .data file that describes them."""
+    if path.is_dir():
+        files = disk.walk(path)
+        return Survey(path, files), config.find(path, files)
+    if path.suffix.lower() in config.SUFFIXES:
+        return Survey(path.parent, []), path
+    if path.suffix.lower() != ".json":
+        raise DataError(f"{path}: expected a folder, a data.yaml, a .data file or a COCO JSON file")
+    root = path.parents[1] if words.holds_labels(path.parent.name) else path.parent
+    return Survey(root, [path, *disk.images_among(disk.walk(root))]), None
 
 
-def _find_config(root: Path, files: list[Path]) -> Path | None:
-    yamls = [file for file in disk.with_suffix(files, ".yaml", ".yml") if file.parent == root]
-    configs = [file for file in yamls if file.stem.lower() == "data"] or [
-        file for file in yamls if "names" in disk.decode(file, disk.read_bytes(file))
-    ]
-    if len(configs) > 1:
-        raise DataError(f"{root} has both {configs[0].name} and {configs[1].name}: give the path of one")
-    return configs[0] if configs else None
+def _coco_files(survey: Survey, stated: dict[Path, str]) -> dict[Path, str | None]:
+    """The JSON files to read, with their splits. Beside a training file, those without a split are left.
+
+    One that is named like an image is of another format, such as LabelMe's.
+    """
+    files = [file for file in disk.with_suffix(survey.files, ".json") if not survey.namesakes(file)]
+    files = [file for file in files if not file.name.lower().startswith(_OTHER_COCO_TASKS)] or files
+    named = words.file_splits(files)
+    chosen = {file: stated[file] for file in disk.with_suffix(stated, ".json")}
+    found = {file: named.get(file) or survey.split_of(file.parent) for file in files}
+    found = {file: split for file, split in found.items() if split not in chosen.values()} | chosen
+    return {file: split for file, split in found.items() if split in SPLITS or "train" not in found.values()}
 
 
-def _open_images(labels: Labels) -> dict[str, list[Sample]]:
-    def measure(entry: Entry) -> tuple[tuple[int, int], bool] | DataError:
-        try:
-            return read_picture(entry.image, long_side=1)[1:]
-        except DataError as error:
-            return error
-
-    entries = sorted(labels.entries, key=lambda entry: entry.image)
-    classes = {name: label for label, name in enumerate(labels.names)}
-    splits: dict[str, dict[Path, Sample]] = {}
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        results = tqdm(pool.map(measure, entries), "Checking", len(entries), leave=False, disable=None)
-        for entry, result in zip(entries, results, strict=True):
-            with labels.reading():
-                if isinstance(result, DataError):
-                    raise result
-                sample = _sample(entry, *result, classes, labels)
-                first = splits.setdefault(entry.split, {}).setdefault(entry.image, sample)
-                if first is not sample and not all(map(np.array_equal, first[2:], sample[2:])):
-                    raise DataError(f"{entry.image}: labelled twice in {entry.split}, with different boxes")
-    return {split: list(samples.values()) for split, samples in splits.items()}
+def _read_labels(
+    survey: Survey, stated: config.Config, choice: str | Path | None, jsons: dict[Path, str | None]
+) -> list[Labels]:
+    """The labels in each format, the one with the most images first. A data.yaml declares YOLO's."""
+    files = list(survey.files)
+    if isinstance(choice, Path):
+        files = [file for file in files if file.is_relative_to(choice)]
+    elif choice:
+        files = disk.with_suffix(files, _FORMATS[choice])
+    texts = yolo.read(survey, disk.with_suffix(files, ".txt"), stated)
+    if stated is not config.NOTHING and texts.annotations:
+        return [texts]
+    xmls = voc.read(survey, disk.with_suffix(files, ".xml"))
+    found = [xmls, coco.read(survey, {file: jsons[file] for file in files if file in jsons}), texts]
+    return sorted(found, key=lambda each: (-len(each.annotations), -len(each.unreadable), -len(each.notes)))
 
 
-def _sample(
-    entry: Entry, size: tuple[int, int], turned: bool, classes: dict[str, int], labels: Labels
-) -> Sample:
-    limits = xyxy(size)
-    given = np.array([item.box for item in entry.objects], dtype=np.float64).reshape(-1, 4)
-    if entry.normalised:
-        given *= limits
-    ordered = np.hstack([np.minimum(given[:, :2], given[:, 2:]), np.maximum(given[:, :2], given[:, 2:])])
-    boxes = ordered.clip(0, limits)
-    overhangs = (np.abs(boxes - ordered) > 1).any(axis=1)
-    if entry.stated_size not in (None, size) and entry.objects:
-        assert entry.stated_size is not None
-        height, width = entry.stated_size
-        if overhangs.any() or (turned and (width, height) == size):
-            cause = "its EXIF orientation was ignored" if (width, height) == size else "it was resized since"
-            raise DataError(
-                f"{entry.image}: labelled at {width:g} x {height:g}, but it is {size[1]} x {size[0]}; "
-                f"perhaps {cause}"
-            )
-        labels.note(
-            "labels that state another size than their image's, read in the image's pixels", entry.image
+def _candidates(survey: Survey, labels: Labels, others: list[Labels]) -> dict[Path, bool]:
+    """The images that folder names may put in a split, and whether each has labels.
+
+    In YOLO data an image without them is a background, if its folder has others with them or is for images.
+    """
+    known = {*labels.unreadable, *(image for each in (labels, *others) for image in each.annotations)}
+    folders = {image.parent for image in labels.annotations}
+    return {
+        image: image in known
+        for image in survey.images
+        if image in known
+        or (
+            labels.format == "YOLO"
+            and (image.parent in folders or any(map(words.holds_images, survey.inside(image))))
         )
-    has_size = (ordered[:, 2:] > ordered[:, :2]).all(axis=1)
-    keep = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-    for reason, cases in {
-        "boxes of zero size, dropped": ~has_size,
-        "boxes outside their image, dropped": has_size & ~keep,
-        "boxes with swapped corners, put in order": keep & (ordered != given).any(axis=1),
-        "boxes that overhang their image, clipped": keep & overhangs,
-    }.items():
-        for _ in range(cases.sum()):
-            labels.note(reason, entry.image)
-    if not entry.objects:
-        labels.note("background images, without boxes", entry.image)
-    kept = [item for item, stays in zip(entry.objects, keep.flat, strict=True) if stays]
-    return Sample(
-        entry.image,
-        size,
-        boxes[keep],
-        np.array([classes[item.name] for item in kept], dtype=np.int64),
-        np.array([item.difficult for item in kept], dtype=bool),
-        np.array([item.crowd for item in kept], dtype=bool),
-    )
+    }
 
 
-def _set_aside(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """Backgrounds are drawn apart, so that both sides get objects however many of them there are."""
-    with_boxes = [sample.path for sample in samples if len(sample.boxes)]
-    chosen = draw_validation(with_boxes, least=1)
-    chosen |= draw_validation([sample.path for sample in samples if not len(sample.boxes)], least=0)
-    return [s for s in samples if s.path not in chosen], [s for s in samples if s.path in chosen]
+def finish(
+    path: Path,
+    survey: Survey,
+    parts: dict[str, list[Sample]],
+    labels: Labels,
+    skip_unreadable: bool,
+    options: dict[str, Any],
+) -> Dataset:
+    """Refuse bad files, make a validation split if there is none, and note copies and unused files."""
+    problems = list(dict.fromkeys(labels.unreadable.values()))
+    if problems and not skip_unreadable:
+        heading = f"{path} has unreadable images or labels. Mend them, or pass --skip-unreadable:"
+        more = [f"and {len(problems) - 20} more"] if problems[20:] else []
+        raise DataError("\n  ".join([heading, *problems[:20], *more]))
+    _note_unused(survey, parts, labels)
+    for split in [split for split in parts if not any(len(sample.labels) for sample in parts[split])]:
+        labels.note(
+            f"images of a {split} split without any box, dropped", *(s.path for s in parts.pop(split))
+        )
+    samples = [sample for part in parts.values() for sample in part]
+    guard, at = copies.Copies(samples), {sample.path: i for i, sample in enumerate(samples)}
+    made = "train" in parts and "val" not in parts and sum(len(s.labels) > 0 for s in parts["train"]) > 1
+    if made:
+        groups = guard.groups()
+        parts["train"], parts["val"] = splits.set_aside(
+            parts["train"], [groups[at[s.path]] for s in parts["train"]]
+        )
+    parts = {split: parts[split] for split in SPLITS if split in parts}
+    for split, other, name in (
+        ("val", "train", "training"),
+        ("test", "train", "training"),
+        ("test", "val", "val"),
+    ):
+        is_copy = guard.of([at[sample.path] for sample in parts.get(other, [])])
+        twice = [sample.path for sample in parts.get(split, []) if is_copy[at[sample.path]]]
+        labels.note(f"{split} images that are {name} images too, or copies of them", *twice)
+    notes = {reason: list(map(survey.name, files)) for reason, files in labels.notes.items()}
+    notes |= {"unreadable images or labels, dropped": problems} if problems else {}
+    dataset = Dataset(path, labels.format, labels.names, parts, notes, made, options)
+    if not parts:
+        expected = "Expected images with Pascal VOC XML, YOLO txt or COCO JSON files, or a data.yaml"
+        raise DataError(
+            "\n  ".join([f"{path}: no image with a box was found. {expected}", *dataset.remarks()])
+        )
+    return dataset
+
+
+def _note_unused(survey: Survey, parts: dict[str, list[Sample]], labels: Labels) -> None:
+    """Every image and label file that gave no sample gets a note."""
+    used = {sample.path for part in parts.values() for sample in part} | set(labels.unreadable)
+    for image in survey.images:
+        if image not in used:
+            labels.note(
+                f"images {'in no split' if image in labels.annotations else 'without labels'}, dropped", image
+            )
+    others = disk.with_suffix(survey.files.keys() - survey.images, *UNSUPPORTED)
+    labels.note("images that Pillow cannot open, dropped", *sorted(others))
+    used |= {
+        *survey.used,
+        *survey.listed,
+        *(each.source for some in labels.annotations.values() for each in some),
+    }
+    for file in disk.with_suffix(survey.files, *_FORMATS.values()):
+        if file in used or voc_tree(file) or file.name.lower().startswith(("readme", "licen")):
+            continue
+        images = survey.namesakes(file)
+        if labels.unreadable.keys().isdisjoint(images):
+            labels.note(
+                f"label files {'that were not read' if images else 'without an image'}, dropped", file
+            )

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from tqdm import tqdm
 
 from yolo_fast.inference.devices import choose_device
 from yolo_fast.progress import progress_bar
+from yolo_fast.terminal import printable
 
 T = TypeVar("T")
 
@@ -36,7 +38,12 @@ class DistributedContext:
     def say(self, text: str) -> None:
         if self.leads and not self.quiet:
             with tqdm.external_write_mode():
-                print(text, flush=True)
+                print(printable(text), flush=True)
+
+    def remark(self, *lines: str) -> None:
+        """Tell what is not progress, and so is told even if ``quiet``."""
+        for line in lines if self.leads else ():
+            print(printable(line), file=sys.stderr)
 
     def bar(self, label: str, total: float, **style: Any) -> "tqdm[Any]":
         """A progress bar, which shows on a terminal only."""

@@ -73,7 +73,8 @@ def coco_ap(samples: Sequence[Sample], found: Sequence[ImageDetections], num_cla
     truth: list[dict[str, Any]] = []
     guesses: list[dict[str, Any]] = []
     for image, (sample, detections) in enumerate(zip(samples, found, strict=True), 1):
-        for box, label, difficult, crowd in zip(*(array.tolist() for array in sample[2:]), strict=True):
+        columns = sample.boxes, sample.labels, sample.difficult, sample.crowd
+        for box, label, difficult, crowd in zip(*(array.tolist() for array in columns), strict=True):
             # COCO has no difficult mark, but ignores an object whose area is out of range in just that way.
             extra = {"iscrowd": int(crowd), **({"area": -1.0} if difficult else {})}
             truth.append(_annotation(len(truth) + 1, image, label, box) | extra)

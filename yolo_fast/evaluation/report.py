@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from yolo_fast.data import Dataset, load_dataset
+from yolo_fast.data import DataError, Dataset, Sample
 from yolo_fast.data.dataset import table
-from yolo_fast.evaluation import distributed, metrics
+from yolo_fast.data.load import Paths, as_dataset
+from yolo_fast.evaluation import distributed, held_out, metrics
 from yolo_fast.evaluation.evaluator import Evaluator
 from yolo_fast.extras import MissingExtra
 from yolo_fast.inference.detector import Detector
@@ -28,6 +29,12 @@ def evaluate(
     data: str | Path | Dataset,
     split: str | None = None,
     *,
+    train: Paths = None,
+    val: Paths = None,
+    test: Paths = None,
+    labels: str | Path | None = None,
+    fractions: bool = False,
+    skip_unreadable: bool = False,
     batch_size: int = 16,
     workers: int | None = None,
     quiet: bool = False,
@@ -35,15 +42,19 @@ def evaluate(
 ) -> dict[str, Any]:
     """VOC and COCO AP as plain data, overall and for each class. Classes are matched by name.
 
-    ``split`` defaults to test, else validation. Data without splits of its own is taken whole, unless the
-    detector was trained on it. A class that the model lacks scores 0.
-    Without the ``train`` extra, the COCO figures are None.
+    ``split`` defaults to test, else validation. Data without splits of its own is taken whole. Unless a split
+    is named, the images that the detector was trained on are left out. A class that the model lacks scores 0.
+    Without the ``train`` extra, the COCO figures are None. ``load_dataset`` explains the options for reading.
     """
     if batch_size < 1:
         raise ValueError(f"batch_size must be 1 or more, got {batch_size}")
-    dataset = data if isinstance(data, Dataset) else load_dataset(data)
-    split = split or _default_split(detector, dataset)
-    samples, count = dataset.split(split), len(dataset.names)
+    dataset = as_dataset(
+        data, quiet, skip_unreadable, train=train, val=val, test=test, labels=labels, fractions=fractions
+    )
+    split, samples, left_out = (
+        (split, dataset.split(split), 0) if split else _default_split(detector, dataset)
+    )
+    count = len(dataset.names)
     with distributed.joined(detector.device, workers, quiet) as context:
         evaluator = Evaluator(samples, dataset.names, detector, context, batch_size)
         found = evaluator.find(**nms_options)
@@ -68,6 +79,7 @@ def evaluate(
     return {
         "split": split,
         "images": len(samples),
+        "left_out": left_out,
         "objects": int(objects.sum()),
         **means,
         "classes": classes,
@@ -86,13 +98,24 @@ def describe(report: dict[str, Any]) -> str:
                 *figures,
             ]
         )
-    return f"{table(rows)}\n{headline(report['map50'], report['split'], report['images'])}"
+    lines = [table(rows), *([held_out.left_out(report["left_out"])] if report["left_out"] else [])]
+    return "\n".join([*lines, headline(report["map50"], report["split"], report["images"])])
 
 
 def headline(map50: float, split: str, images: int) -> str:
     return f"On {images} images ({split}):\nmAP50 {map50:.4f}"
 
 
-def _default_split(detector: Detector, dataset: Dataset) -> str:
-    is_unsplit = dataset.held_out == "val" and dataset.made_validation
-    return "all" if is_unsplit and set(detector.trained_on).isdisjoint(dataset.marks()) else dataset.held_out
+def _default_split(detector: Detector, dataset: Dataset) -> tuple[str, list[Sample], int]:
+    """The split's name, its images that the detector was not trained on, and the number of the others."""
+    split = "all" if dataset.held_out == "val" and dataset.made_validation else dataset.held_out
+    samples = held_out.unseen(detector, dataset, split)
+    if not held_out.has_objects(samples):
+        raise DataError(
+            f"the model was trained on the images of {dataset.path} ({split}), or on copies of them. "
+            f"To score them anyway, pass --split {split}"
+        )
+    left_out = len(dataset.split(split)) - len(samples)
+    if split == "all" and {sample.path for sample in samples} <= {s.path for s in dataset.split("val")}:
+        split = "val"
+    return split, samples, left_out

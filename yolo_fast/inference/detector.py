@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, overload
 
@@ -44,8 +44,9 @@ class Detector:
     network: Network
     names: list[str]
     backend: str | None = None
-    trained_on: Sequence[int] = ()  # some of that data's marks
+    trained_on: Sequence[int] = ()  # as in Checkpoint
     runtime: Runtime | None = None  # None runs the network itself, with the weights that it has at each call
+    image_hashes: bytes = field(default=b"", repr=False)  # as in Checkpoint
 
     @property
     def head(self) -> Head:
@@ -182,7 +183,9 @@ def load_detector(
         device = "cpu"
     network.to(choose_device(device), memory_format=torch.channels_last)  # type: ignore[call-overload]
     chosen = given or stored.names or [str(label) for label in range(count)]
-    return Detector(network, chosen, backend, stored.trained_on, Runtime(network, runtime, precision))
+    return Detector(
+        network, chosen, backend, stored.trained_on, Runtime(network, runtime, precision), stored.image_hashes
+    )
 
 
 def _names_beside(cfg: Path, count: int) -> list[str]:

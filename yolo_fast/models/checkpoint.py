@@ -1,7 +1,8 @@
 """Checkpoints: plain data and tensors, which ``torch.load(weights_only=True)`` opens.
 
 A checkpoint is a dict of ``format_version``, ``model`` (its name), ``network`` (``Network.describe()``, with
-the head), ``names``, ``weights``, ``trained_on``, and ``training``, which is None but in a run's last.pt.
+the head), ``names``, ``weights``, ``image_hashes``, ``trained_on``, and ``training``, which is None but in a
+run's last.pt.
 Every release must read every earlier version: ``_from_version_1`` says how version 1 differs.
 """
 
@@ -11,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from yolo_fast.models import Network
@@ -27,8 +29,9 @@ class Checkpoint(NamedTuple):
     model: str
     network: Network
     names: list[str]
-    trained_on: Sequence[int] = ()  # some of that data's marks
+    trained_on: Sequence[int] = ()  # marks of some training images, from an ancestor of format version 1
     training: dict[str, Any] | None = None
+    image_hashes: bytes = b""  # of the images that it and its ancestors were trained on: see data/copies.py
 
 
 def save(path: Path, checkpoint: Checkpoint) -> None:
@@ -40,6 +43,7 @@ def save(path: Path, checkpoint: Checkpoint) -> None:
         "weights": {name: tensor.cpu() for name, tensor in checkpoint.network.state_dict().items()},
         "trained_on": list(checkpoint.trained_on),
         "training": checkpoint.training,
+        "image_hashes": torch.from_numpy(np.frombuffer(checkpoint.image_hashes, np.uint8).copy()),
     }
     buffer = io.BytesIO()  # torch.save would report a full disk as an error about zip positions
     before = torch.serialization.get_crc32_options()
@@ -70,14 +74,19 @@ def load(path: str | Path) -> Checkpoint:
             list(content["names"]),
             content["trained_on"],
             content["training"],
+            content["image_hashes"].numpy().tobytes(),
         )
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged: {error!r:.200}") from error
 
 
 def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 always letterboxed, and did not record the files that a run started from."""
-    training = content["training"] and content["training"] | {"started_from": None}
+    """Version 1 always letterboxed, and did not record the files that a run started from.
+
+    It had no options for reading data and no image hashes: evaluation/version_1.py has how it knew its data.
+    """
+    training = content["training"] and content["training"] | {"started_from": None, "data_options": None}
+    content = content | {"image_hashes": torch.zeros(0, dtype=torch.uint8)}
     return content | {"network": content["network"] | {"letterbox": True}, "training": training}
 
 

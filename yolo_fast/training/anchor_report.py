@@ -8,9 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from yolo_fast import anchors
-from yolo_fast.data import Dataset, Sample, load_dataset
+from yolo_fast.data import Dataset, Sample
 from yolo_fast.data.batches import as_rows
 from yolo_fast.data.fitting import InputTransform
+from yolo_fast.data.load import Paths, as_dataset
 from yolo_fast.evaluation import plots
 from yolo_fast.extras import MissingExtra
 from yolo_fast.heads import YOLOv2
@@ -33,6 +34,12 @@ def report_anchors(
     stride: int = 32,
     seed: int = 0,
     plot: str | Path | None = None,
+    train: Paths = None,
+    val: Paths = None,
+    test: Paths = None,
+    labels: str | Path | None = None,
+    fractions: bool = False,
+    skip_unreadable: bool = False,
 ) -> dict[str, Any]:
     """Fit ``k`` anchors to the training boxes, in the pixels of a square input, and plot the clusters.
 
@@ -42,7 +49,9 @@ def report_anchors(
         raise ValueError(f"size must be a positive multiple of the stride, got {size} and {stride}")
     if plot is not None:
         plots.check_replaceable(Path(plot), "--plot")
-    dataset = data if isinstance(data, Dataset) else load_dataset(data)
+    dataset = as_dataset(
+        data, False, skip_unreadable, train=train, val=val, test=test, labels=labels, fractions=fractions
+    )
     rows = box_rows(dataset.split("train"), (size, size))
     sizes = rows[:, 4:] * size
     fitted = anchors.fit_anchors(sizes, k, seed)

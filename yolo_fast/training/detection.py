@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from yolo_fast import backends, ops, output_files
-from yolo_fast.data import DataError, Dataset, load_dataset
+from yolo_fast.data import Dataset
 from yolo_fast.data.batches import Batch, Scenes
 from yolo_fast.data.dataset import match_names, table
-from yolo_fast.evaluation import distributed, metrics, plots
+from yolo_fast.data.load import Paths, as_dataset
+from yolo_fast.evaluation import distributed, held_out, metrics, plots
 from yolo_fast.evaluation.distributed import DistributedContext
 from yolo_fast.evaluation.evaluator import Evaluator
 from yolo_fast.evaluation.report import headline
@@ -24,10 +25,10 @@ from yolo_fast.training.first_model import first_model
 from yolo_fast.training.loop import Result, Task, Trainer
 from yolo_fast.training.options import DetectionOptions
 from yolo_fast.training.run_folder import BEST, SAMPLES, Row
+from yolo_fast.training.training_data import prepared, remembering
 
 _SCALES = (0.75, 1.5)  # YOLOv2 draws from 320 to 608 around its 416
 _STEPS_PER_SCALE = 10
-_MARKS = 100  # enough for evaluation to know the training images again
 
 
 def train(
@@ -36,6 +37,11 @@ def train(
     out: str | Path | None = None,
     *,
     weights: str | Path | None = None,
+    train: Paths = None,
+    val: Paths = None,
+    test: Paths = None,
+    labels: str | Path | None = None,
+    fractions: bool = False,
     resume: bool = False,
     overwrite: bool = False,
     skip_unreadable: bool = False,
@@ -49,6 +55,7 @@ def train(
 
     ``model`` is a network's name, a darknet .cfg or a ``Network``, which is copied. ``weights`` is a
     checkpoint, of a detector or a classifier, or a darknet file. ``options`` are in ``DetectionOptions``.
+    ``train``, ``val``, ``test``, ``labels`` and ``fractions`` are as in ``load_dataset``.
     """
     origin: run_folder.Origin = {"model": model, "weights": weights}
     with (
@@ -57,14 +64,15 @@ def train(
             "train", DetectionOptions, data, origin, out, resume, overwrite, options, context
         ) as start,
     ):
-        dataset = start.data
-        if not isinstance(dataset, Dataset):
-            dataset = load_dataset(dataset, skip_unreadable=skip_unreadable or resume)
-        context.say(dataset.summary())
-        if "val" not in dataset.splits:
-            raise DataError(f"{dataset.path}: training needs two or more images with boxes")
-        first = start.last or first_model(dataset, model, weights, start.options, context)
-        first = first._replace(trained_on=dataset.marks()[:_MARKS])
+        given = {"train": train, "val": val, "test": test, "labels": labels, "fractions": fractions}
+        reading: dict[str, Any] = {name: value for name, value in given.items() if value}
+        if start.last and start.last.training and not isinstance(start.data, Dataset):
+            reading = (start.last.training["data_options"] or {}) | reading
+        dataset = as_dataset(start.data, quiet or not context.leads, skip_unreadable or resume, **reading)
+        dataset = prepared(dataset, start.last, context)
+        first = remembering(
+            start.last or first_model(dataset, model, weights, start.options, context), dataset
+        )
         trainer = Trainer(Detection(dataset, first, start.options, context, backend), context)
         folder, history = start.out, trainer.run(start.out, start.started_from)
         # Only the leader is sure to see the folder, on several machines.
@@ -87,12 +95,7 @@ class Detection(Task):
         context: DistributedContext,
         backend: str | None,
     ) -> None:
-        self.model, self.options, self.data_path, self.fingerprint = (
-            model,
-            options,
-            dataset.path,
-            dataset.fingerprint(),
-        )
+        self.model, self.options, self.dataset = model, options, dataset
         self._detector, self._classes = Detector(model.network, model.names, backend), len(dataset.names)
         # A backend that cannot run raises here, before any file is written.
         backends.runs_reference(backend, context.device, False, "yolo_loss", self._detector.head.spec)
@@ -157,7 +160,12 @@ def _input_sizes(network: Network) -> list[tuple[int, int]]:
 
 def _report(best: Detector, dataset: Dataset, out: Path, context: DistributedContext) -> float:
     """Score the detector as ``evaluate`` would, and draw its first detections."""
-    samples = dataset.split(dataset.held_out)
+    whole, samples = dataset.split(dataset.held_out), held_out.unseen(best, dataset, dataset.held_out)
+    if not held_out.has_objects(samples):
+        samples = whole
+        context.remark(f"The {dataset.held_out} images are training images, so the score is too high.")
+    elif len(samples) < len(whole):
+        context.remark(held_out.left_out(len(whole) - len(samples)))
     found = Evaluator(samples, dataset.names, best, context, 16).find()
     ap = metrics.voc_ap(samples, found, len(dataset.names)).all_point
     if context.leads:

@@ -56,7 +56,9 @@ def first_model(
         context.say(f"{copied} layers start from the weights of {trained.model}.")
     # The same classes in another order keep the outputs that were trained for them.
     is_same_task = sorted(trained.names) == sorted(dataset.names)
-    return Checkpoint(name, network, trained.names if is_same_task else dataset.names)
+    return trained._replace(
+        model=name, network=network, names=trained.names if is_same_task else dataset.names
+    )
 
 
 def _resolve(model: Model | None, weights: str | Path | None) -> tuple[str, Model, Checkpoint | None]:

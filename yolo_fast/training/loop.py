@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from yolo_fast.data import Dataset
 from yolo_fast.data.batches import Batch, BatchSpec, Loader, Source, shuffled
 from yolo_fast.evaluation import plots
 from yolo_fast.evaluation.distributed import DistributedContext
@@ -49,8 +50,7 @@ class Task(ABC):
     job: str  # the command's name
     model: Checkpoint
     options: Options
-    data_path: Path
-    fingerprint: str
+    dataset: Dataset
     source: Source
     count: int  # of training images
     validation_count: int
@@ -83,10 +83,11 @@ class Trainer:
         self.dtype = context.dtype(self.options.precision)
         self.optimiser = Optimiser(self.network, self.options, self.dtype)
         self.history: list[Row] = []
+        self._fingerprint = task.dataset.fingerprint()
         if state := task.model.training:
-            if state["fingerprint"] != task.fingerprint:
+            if state["fingerprint"] != self._fingerprint:
                 raise ValueError(
-                    f"{task.data_path} is not the data that this run began with: start anew, with --weights"
+                    f"{task.dataset.path} is not the data that this run began with: start anew with --weights"
                 )
             self.optimiser.load_state_dict(state["optimiser"])
             self.history = state["history"]
@@ -225,8 +226,9 @@ class Trainer:
         state = {
             "job": task.job,
             "options": asdict(self.options),
-            "data": str(task.data_path),
-            "fingerprint": task.fingerprint,
+            "data": str(task.dataset.path),
+            "data_options": task.dataset.options,
+            "fingerprint": self._fingerprint,
             "started_from": started_from,
             "optimiser": self.optimiser.state_dict(),
             "history": history,

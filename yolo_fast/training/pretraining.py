@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from yolo_fast import models
+from yolo_fast.data import Dataset
 from yolo_fast.data.batches import Batch, Loader, in_order
-from yolo_fast.data.folders import Crops, ImageFolders, load_folders
+from yolo_fast.data.folders import Crops, load_folders
 from yolo_fast.evaluation import distributed
 from yolo_fast.evaluation.distributed import DistributedContext
 from yolo_fast.inference.runtimes import as_input
@@ -19,6 +20,7 @@ from yolo_fast.training import run_folder
 from yolo_fast.training.loop import Result, Task, Trainer
 from yolo_fast.training.options import DEFAULT_MODEL, PretrainingOptions
 from yolo_fast.training.run_folder import BEST, Row
+from yolo_fast.training.training_data import prepared, remembering
 
 SIZE = 224
 
@@ -48,10 +50,10 @@ def pretrain(
             "pretrain", PretrainingOptions, data, origin, out, resume, overwrite, options, context
         ) as start,
     ):
-        folders = load_folders(start.data, skip_unreadable=skip_unreadable or resume)
-        context.say(folders.summary())
+        folders = load_folders(start.data, skip_unreadable=skip_unreadable or resume, quiet=quiet)
+        folders = prepared(folders, start.last, context)
         first = start.last or _first_model(folders.names, model, weights, start.options)
-        task = Classification(folders, first, start.options, context)
+        task = Classification(folders, remembering(first, folders), start.options, context)
         trainer = Trainer(task, context)
         folder, history = start.out, trainer.run(start.out, start.started_from)
         accuracy = max(history, key=task.fitness)["val_accuracy"]
@@ -67,9 +69,10 @@ def _first_model(
     batch_norm = options.batch_norm if trained is None else sources.has_batch_norm(trained.network)
     name, side = model or (trained.model if trained else DEFAULT_MODEL), options.size or SIZE
     network = models.build_classifier(name, len(names), image_size=(side, side), batch_norm=batch_norm)
-    if trained is not None:
-        network.copy_weights(trained.network)
-    return Checkpoint(name, network, names)
+    if trained is None:
+        return Checkpoint(name, network, names)
+    network.copy_weights(trained.network)
+    return trained._replace(model=name, network=network, names=names)
 
 
 class Classification(Task):
@@ -79,23 +82,15 @@ class Classification(Task):
 
     def __init__(
         self,
-        folders: ImageFolders,
+        folders: Dataset,
         model: Checkpoint,
         options: PretrainingOptions,
         context: DistributedContext,
     ) -> None:
-        self.model, self.options, self.data_path, self.fingerprint = (
-            model,
-            options,
-            folders.path,
-            folders.fingerprint(),
-        )
-        self.source, self.count = Crops(folders.train), len(folders.train)
-        self._context, self.validation_count, self._loader = (
-            context,
-            len(folders.val),
-            Loader(Crops(folders.val), context.workers),
-        )
+        self.model, self.options, self.dataset, self._context = model, options, folders, context
+        train, val = folders.split("train"), folders.split("val")
+        self.source, self.count = Crops(train), len(train)
+        self._loader, self.validation_count = Loader(Crops(val), context.workers), len(val)
         side = model.network.image_size[0]
         self._final_side = options.final_size or models.NETWORKS[model.model].head.pretraining_scale * side
 

@@ -1,0 +1,96 @@
+"""Lists of images, such as train.txt and VOC's ImageSets."""
+
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+from yolo_fast.data import files as disk
+from yolo_fast.data import words
+from yolo_fast.data.dataset import SPLITS, DataError
+from yolo_fast.data.images import image_suffixes
+from yolo_fast.data.labels import Labels
+from yolo_fast.data.survey import Survey, voc_tree
+from yolo_fast.data.yolo import NAME_FILES
+
+
+def read(survey: Survey, source: Path, split: str | None, log: Labels) -> None:
+    """Put the images of a list or a folder, or the image itself, into ``survey.listed``."""
+    if source.is_dir() or disk.images_among([source]):
+        survey.listed[source] = disk.images_among(disk.walk(source) if source.is_dir() else [source])
+        for folder in dict.fromkeys(image.parent for image in survey.listed[source]):
+            survey.include(folder)
+    elif source.suffix.lower() == ".json":
+        survey.add([source])  # to be read with the labels
+    else:
+        paths = Counter(_paths(source))
+        found = survey.find(paths, source, split, log)
+        survey.listed[source] = list(found.values())
+        log.note("images that a list repeats, used once", *(found[path] for path in found if paths[path] > 1))
+
+
+def _paths(file: Path) -> list[PurePosixPath]:
+    """A list's lines as paths. What follows an image's name is ignored."""
+    paths = []
+    for _, line in disk.read_lines(file):
+        first, whole = (disk.as_path(text.strip("\"'")) for text in (line.split()[0], line))
+        path = first if first.suffix.lower() in image_suffixes() else whole
+        paths.append(path.with_suffix("") if path.suffix.lower() == ".xml" else path)
+    return paths
+
+
+def find(survey: Survey, replaced: set[str], log: Labels) -> dict[str, list[Path]]:
+    """Read the lists that are named after a split, and give them by split. An unused one is an error."""
+    texts = [
+        file
+        for file in disk.with_suffix(survey.files, ".txt", ".list", ".lst")
+        if file not in survey.listed and file.name.lower() not in NAME_FILES and not survey.namesakes(file)
+        if not voc_tree(file) or file.parent.name.lower() in ("main", "imagesets")
+    ]
+    # A VOC tree's own lists settle it. The others there, such as cat_train.txt, are for other tasks.
+    in_trees = [file for file in texts if voc_tree(file) and _is_just_a_split(file)]
+    lists = _images_listed(survey, in_trees or texts)
+    named, sources = words.file_splits(lists), dict[str, list[Path]]()
+    has_train = {file.parent for file in named if named[file] == "train" and not words.is_trainval(file)}
+    whole = _complete(survey, {file: images for file, images in lists.items() if file not in named})
+    for file, images in lists.items():
+        split = named.get(file, "")
+        if split in replaced or file in whole or (words.is_trainval(file) and file.parent in has_train):
+            survey.used.add(file)
+            continue
+        others = [other for other in sources.get(split, []) if lists[other] != images]
+        if split in SPLITS and not any(
+            other.parent == file.parent or lists[other] & images for other in others
+        ):
+            read(survey, file, split, log)
+            sources.setdefault(split, []).append(file)
+        elif "train" not in replaced:
+            raise DataError(
+                f"{file} lists images, but would go unused: choose with --train, --val and --test"
+            )
+    return sources
+
+
+def _is_just_a_split(file: Path) -> bool:
+    return file.stem.isalpha() and bool(words.file_splits([file]))
+
+
+def _images_listed(survey: Survey, texts: list[Path]) -> dict[Path, set[Path]]:
+    """Those text files that are lists, by their name or because most lines name images, with the images."""
+    names = {disk.fold(name) for image in survey.images for name in (image.name, image.stem)}
+    lists: dict[Path, set[Path]] = {}
+    for file in texts:
+        with suppress(*() if _is_just_a_split(file) else [DataError]):  # any other file may be anything
+            paths, split = _paths(file), words.parse(file.stem)[0]
+            hits = sum(disk.fold(path.name) in names or path.suffix in image_suffixes() for path in paths)
+            if paths and (_is_just_a_split(file) or 2 * hits > len(paths)):
+                images = set(survey.find(paths, file, split, Labels("")).values())
+                lists |= {file: images} if images or split else {}
+    return lists
+
+
+def _complete(survey: Survey, lists: dict[Path, set[Path]]) -> set[Path]:
+    """Those lists that have every labelled image under their folder, and so tell nothing of splits."""
+    label_files = disk.with_suffix(survey.files, ".txt", ".xml") if lists else []
+    labelled = {image for file in label_files for image in survey.images_of(file)} or set(survey.images)
+    counts = Counter(folder for image in labelled for folder in image.parents) if lists else Counter()
+    return {file for file in lists if len(lists[file] & labelled) >= (counts[file.parent] or len(labelled))}

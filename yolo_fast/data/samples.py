@@ -1,0 +1,172 @@
+"""Opening a data set's images, and checking their boxes against them."""
+
+import os
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from yolo_fast.data import copies
+from yolo_fast.data.dataset import SPLITS, DataError, Sample
+from yolo_fast.data.images import read_picture, xyxy
+from yolo_fast.data.labels import Annotation, Labels
+from yolo_fast.data.survey import Survey
+from yolo_fast.progress import progress_bar
+
+
+def decode_all(images: list[Path], log: Labels, quiet: bool) -> Iterator[tuple[Sample, bool]]:
+    """Each readable image as a sample without boxes, and whether its EXIF orientation swaps its sides."""
+
+    def decode(image: Path) -> tuple[Sample, bool] | DataError:
+        try:
+            picture = read_picture(image, copies.DECODED_SIDE, aligned=True)
+        except DataError as error:
+            return error
+        checksum, none = zlib.crc32(image.read_bytes()), np.zeros(0, bool)
+        thumbnail = copies.thumbnail(picture, image, checksum)
+        return Sample(
+            image, picture.size, np.zeros((0, 4)), none.astype(np.int64), none, none, thumbnail, checksum
+        ), picture.turned
+
+    with (
+        ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool,
+        progress_bar("Checking", len(images), quiet) as bar,
+    ):
+        for image, result in zip(images, pool.map(decode, images), strict=True):
+            bar.update()
+            if isinstance(result, DataError):
+                log.unreadable[image] = str(result)
+            else:
+                yield result
+
+
+def open_samples(
+    survey: Survey,
+    parts: dict[str, set[Path]],
+    labels: Labels,
+    others: list[Labels],
+    fractions: bool,
+    quiet: bool,
+) -> dict[str, list[Sample]]:
+    """The samples of each split. The labels in ``others`` are in other formats, and must not contradict."""
+    wanted = set().union(*parts.values())
+    for image in set(survey.images) - wanted:  # a bad file outside the splits stops nothing
+        labels.unreadable.pop(image, None)
+    images = [
+        image
+        for image in sorted(wanted, key=lambda image: image.parts)
+        if image not in labels.unreadable
+        and (
+            any(image in each.annotations for each in (labels, *others))
+            or _is_background(image, survey, labels)
+        )
+    ]
+    classes, samples, owners = (
+        {name: label for label, name in enumerate(labels.names)},
+        {},
+        dict[Path, Sample](),
+    )
+    for blank, turned in decode_all(images, labels, quiet):
+        image = blank.path
+        first, *more = labels.annotations.get(image) or [Annotation(image, [])]
+        for other in [*more, *(each for kind in others for each in kind.annotations.get(image, []))]:
+            if _agree(first, other, blank.size):
+                continue
+            if other.source != first.source:
+                source = f"the {labels.format} files" if first.source == image else first.source
+                raise DataError(
+                    f"{image} is labelled differently in {source} and {other.source}: choose with --labels"
+                )
+            labels.unreadable[image] = f"{first.source}: {image.name} is labelled twice, with different boxes"
+        if first.source == image and labels.format != "YOLO":
+            continue
+        with labels.reading(image):
+            owner = (
+                blank if first.source.suffix.lower() == ".json" else owners.setdefault(first.source, blank)
+            )
+            if owner is not blank and not copies.Copies([owner, blank]).of([0]).all():
+                labels.unreadable[owner.path] = labels.unreadable[image] = (
+                    f"{first.source} could label {owner.path} or {image}: rename one"
+                )
+            samples[image] = _with_boxes(
+                blank, turned, first._replace(normalised=first.normalised or fractions), classes, labels
+            )
+    readable = [sample for image, sample in samples.items() if image not in labels.unreadable]
+    return {
+        split: [each for each in readable if each.path in parts[split]]
+        for split in SPLITS
+        if parts.get(split)
+    }
+
+
+def _is_background(image: Path, survey: Survey, labels: Labels) -> bool:
+    """An image without a YOLO txt is one, unless it may be a mask or a stray copy of a labelled image."""
+    has_twin = any(other in labels.annotations for other in survey.namesakes(image))
+    return labels.format == "YOLO" and not has_twin and not survey.among_labels(image.parent)
+
+
+def _pixels(annotation: Annotation, size: tuple[int, int]) -> np.ndarray:
+    boxes = np.array([item.box for item in annotation.objects], dtype=np.float64).reshape(-1, 4)
+    return boxes * xyxy(size) if annotation.normalised else boxes
+
+
+def _agree(a: Annotation, b: Annotation, size: tuple[int, int]) -> bool:
+    """Whether two label files have the same boxes, but for what converting between formats loses."""
+    if len(a.objects) != len(b.objects):
+        a, b = (
+            each._replace(objects=[x for x in each.objects if not x.difficult and not x.crowd])
+            for each in (a, b)
+        )
+    if a.source.suffix == b.source.suffix and sorted(x.name for x in a.objects) != sorted(
+        x.name for x in b.objects
+    ):
+        return False
+    first, second = (np.sort(_pixels(each, size).clip(0, xyxy(size)), axis=0) for each in (a, b))
+    return first.shape == second.shape and np.allclose(first, second, rtol=0, atol=2)
+
+
+def _with_boxes(
+    blank: Sample, turned: bool, annotation: Annotation, classes: dict[str, int], labels: Labels
+) -> Sample:
+    image, size, given = blank.path, blank.size, _pixels(annotation, blank.size)
+    if not annotation.objects:
+        labels.note("background images, without boxes", image)
+        return blank
+    if not annotation.normalised and np.abs(given).max() < 1.5 and (given % 1).any():
+        raise DataError(
+            f"{annotation.source}: the boxes of {image.name} are fractions, not pixels: pass --fractions"
+        )
+    ordered = np.hstack([np.minimum(given[:, :2], given[:, 2:]), np.maximum(given[:, :2], given[:, 2:])])
+    boxes = ordered.clip(0, xyxy(size))
+    overhangs = (np.abs(boxes - ordered) > 1).any(axis=1)
+    if annotation.stated_size and annotation.stated_size != size:
+        height, width = annotation.stated_size
+        if overhangs.any() or (turned and (width, height) == size):
+            cause = "its EXIF orientation was ignored" if (width, height) == size else "it was resized since"
+            raise DataError(
+                f"{image}: labelled at {width:g} x {height:g}, but it is {size[1]} x {size[0]}; "
+                f"perhaps {cause}"
+            )
+        labels.note("labels that state another size than their image's, read in the image's pixels", image)
+    has_size = (ordered[:, 2:] > ordered[:, :2]).all(axis=1)
+    keep = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+    kept = [item for item, stays in zip(annotation.objects, keep.flat, strict=True) if stays]
+    unique = {item: at for at, item in enumerate(dict.fromkeys(kept))}
+    written = np.array([unique[item] for item in kept], dtype=np.int64)
+    for reason, count in {
+        "boxes of zero size, dropped": (~has_size).sum(),
+        "boxes outside their image, dropped": (has_size & ~keep).sum(),
+        "boxes with swapped corners, put in order": (keep & (ordered != given).any(axis=1)).sum(),
+        "boxes that overhang their image, clipped": (keep & overhangs).sum(),
+        "repeated boxes, used once": len(kept) - len(unique),
+    }.items():
+        labels.note(reason, *[image] * count)
+    return blank._replace(
+        boxes=boxes[keep][np.unique(written, return_index=True)[1]],
+        labels=np.array([classes[item.name] for item in unique], dtype=np.int64),
+        difficult=np.array([item.difficult for item in unique], dtype=bool),
+        crowd=np.array([item.crowd for item in unique], dtype=bool),
+        written=written if len(kept) > len(unique) else None,
+    )

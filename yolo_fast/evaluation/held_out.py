@@ -1,0 +1,24 @@
+"""Which images a detector is scored on, when no split is named."""
+
+from yolo_fast.data import Dataset, Sample, copies
+from yolo_fast.evaluation import version_1
+from yolo_fast.inference.detector import Detector
+
+
+def unseen(detector: Detector, dataset: Dataset, split: str) -> list[Sample]:
+    """A split without the images that the detector or its ancestors were trained on, and their copies."""
+    marked = version_1.training_images(dataset, detector.trained_on) if split != "test" else []
+    known, samples = copies.merge(detector.image_hashes, marked), dataset.split("all")
+    is_copy = copies.Copies(samples, known).of(
+        range(len(samples), len(samples) + len(known) // copies.HASH_BYTES)
+    )
+    seen = {sample.path for sample, copy in zip(samples, is_copy, strict=False) if copy}
+    return [sample for sample in dataset.split(split) if sample.path not in seen]
+
+
+def has_objects(samples: list[Sample]) -> bool:
+    return any(len(sample.boxes) for sample in samples)
+
+
+def left_out(count: int) -> str:
+    return f"{count} images are not scored: the model was trained on them, or on copies of them"
