@@ -47,9 +47,15 @@ YF_INLINE void choose_aligned(const Rule& rule, int32_t row, const Object& objec
   const auto truth = rule.truth(splat(row), box, all);
   const Rectangle<float> bounds =
       transform(rule.bounds(region), [](Floats x) { return from_bits(own(to_bits(x), 0)); });
+  for (int level = head.level_count - 1; kPrefetches && level >= 0; --level) {
+    scan_region(head, object.image, level, bounds, [&](const Strip& strip, Mask) YF_INLINE_LAMBDA {
+      const Cursor logits = rule.pred.at(head, Part::kClasses, strip.place).moved(0, object.label);
+      prefetch(logits.data, logits.offset, 1, kLanes);
+    });
+  }
   const auto scan = [&](TopK& top) {
     for (int level = head.level_count - 1; level >= 0; --level) {  // coarse levels raise the floor cheaply
-      scan_region(head, object.image, level, bounds, [&](const Strip& strip, Mask mask) {
+      scan_region(head, object.image, level, bounds, [&](const Strip& strip, Mask mask) YF_INLINE_LAMBDA {
         mask = mask & rule.contains(region, level, strip.cells);
         const auto predicted = rule.predicted(strip, 1, mask);
         const Floats most = rule.overlap_at_most(predicted, truth);  // the metric is at most its power
@@ -166,15 +172,16 @@ struct TaskAligned {
 
 // Writes all of `memory`, 2 words for each point of the batch. rule_of(objects, groups) gives the Rule, ready
 // for use, and is called only if there are rows.
-template <class RuleOf>
+template <class RuleOf, class More = NothingMore>
 std::pair<Objects, Matches> assign_task_aligned(Device& device, const V8& head, const Views& pred,
-                                                const Tensor& rows, int32_t* memory, RuleOf rule_of) {
+                                                const Tensor& rows, int32_t* memory, RuleOf rule_of,
+                                                const More& more = {}) {
   const int64_t points = int64_t{head.batch} * head.boxes, count = rows.size[0];
   const auto [status, counts, contested, best_overlaps, best_metrics, chains] =
       zeroed(device, int{kStatusSize}, ImageCounts::size(head), 1, count, count, count);
   device.fill(memory, 0, 2 * points * sizeof(int32_t));
   Matches matches = Matches::in(memory, head);
-  const auto [objects, groups] = read_groups(device, head, rows, status, counts);
+  const auto [objects, groups] = read_groups(device, head, rows, status, counts, more);
   if (count == 0) return {objects, matches};
 
   matches.best_overlaps = best_overlaps, matches.best_metrics = best_metrics;
@@ -205,9 +212,8 @@ void run_task_aligned(Device& device, const Spans& spans, const TaskAligned<Rule
   }
 }
 
-// Gives the matches as `assign` does.
-inline void export_matches(Device& device, const Head& head, const Spans& spans, const Matches& matches,
-                           AssignResults results) {
+inline void write_all_matches(Device& device, const Head& head, const Spans& spans, const Matches& matches,
+                              AssignResults results) {
   device.teams(
       spans.count(), spans.cost(1), YF_TASK(int64_t task) {
         const Span span = spans.at(head, task);
@@ -215,6 +221,15 @@ inline void export_matches(Device& device, const Head& head, const Spans& spans,
           return matches.weight(load(matches.weights + span.box + i, mask), rows, mask);
         });
       });
+}
+
+// A head's `assign`, given match(memory), which calls assign_task_aligned.
+template <class Match>
+const int32_t* export_matches(Device& device, const Head& head, const Views& pred, AssignResults results,
+                              Match match) {
+  const auto [objects, matches] = match(device.scratch<int32_t>(2 * int64_t{head.batch} * head.boxes));
+  write_all_matches(device, head, Spans(head, {&pred}), matches, results);
+  return objects.status;
 }
 
 }  // namespace yf

@@ -7,11 +7,13 @@
 #include "heads/v1/head.h"
 #include "heads/v5/head.h"
 #include "heads/v8/head.h"
+#include "heads/v8/obb.h"
+#include "heads/v8/pose.h"
 #include "heads/yolox/head.h"
 
 namespace yf {
 
-using AnyHead = std::variant<V1, V2, V3, V5, V8, Yolox>;
+using AnyHead = std::variant<V1, V2, V3, V5, V8, V8Obb, V8Pose, Yolox>;
 
 struct Plan {
   AnyHead head;

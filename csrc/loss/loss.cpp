@@ -10,8 +10,6 @@ T* address(const MaybeTensor& tensor) {
   return tensor ? tensor->as<T>() : nullptr;
 }
 
-size_t bytes_of(const Tensor& dense) { return dense.elements() * item_size(dense.data.type); }
-
 bool has_bad_row(const int32_t* status) { return status && Device::peek(status + kBadRow); }
 
 template <class AHead>
@@ -91,7 +89,7 @@ void loss_backward(const Context& context, const Plan& plan, const Tensors& pred
                    const MaybeTensor& seen, const MaybeTensor& saved, const MaybeTensor& grad_loss,
                    const MaybeTensor& grad_terms, const Tensors& grads) {
   Device device(context);
-  for (const Tensor& grad : grads) device.prepare(grad.data.address, bytes_of(grad));
+  for (const Tensor& grad : grads) device.prepare(grad.data.address, grad.bytes());
   const Upstream upstream{address<float>(grad_loss), address<float>(grad_terms),
                           grad_terms ? grad_terms->size[0] : 0, grad_terms ? grad_terms->stride[0] : 0};
   const auto run = [&](const auto& head) {
@@ -105,8 +103,8 @@ void loss_backward(const Context& context, const Plan& plan, const Tensors& pred
 
 bool encode(const Context& context, const Plan& plan, const Tensor& rows, const Tensors& encoded) {
   Device device(context);
-  for (const Tensor& tensor : encoded) device.prepare(tensor.data.address, bytes_of(tensor));
-  for (const Tensor& tensor : encoded) device.fill(tensor.data.address, 0, bytes_of(tensor));
+  for (const Tensor& tensor : encoded) device.prepare(tensor.data.address, tensor.bytes());
+  for (const Tensor& tensor : encoded) device.fill(tensor.data.address, 0, tensor.bytes());
   const int32_t* status =
       std::visit([&](const auto& head) { return head.encode(device, rows, encoded); }, plan.head);
   for (const Tensor& tensor : encoded) spoil_if_bad(device, status, tensor);

@@ -2,11 +2,6 @@
 
 namespace yf {
 
-Objects read_objects(Device& device, const Head& head, const Tensor& rows) {
-  int32_t* status = zeroed(device, int{kStatusSize})[0];
-  return read_objects(device, head, rows, status, 0, YF_TASK(const Objects&, int32_t, const Object&){});
-}
-
 Groups group_by_image(Device& device, const Objects& objects, const ImageCounts& image_counts) {
   // An image whose rows are consecutive, as is usual, keeps their places, and a whole block copies them. For
   // any other, one team gathers its rows into the second half.
@@ -42,16 +37,6 @@ Groups group_by_image(Device& device, const Objects& objects, const ImageCounts&
         }
       });
   return groups;
-}
-
-std::pair<Objects, Groups> read_groups(Device& device, const Head& head, const Tensor& rows, int32_t* status,
-                                       int32_t* counts) {
-  const ImageCounts image_counts{counts, head.batch};
-  const Objects objects = read_objects(
-      device, head, rows, status, 0, YF_TASK(const Objects& all, int32_t row, const Object& object) {
-        image_counts.note(all, row, object);
-      });
-  return {objects, group_by_image(device, objects, image_counts)};
 }
 
 }  // namespace yf

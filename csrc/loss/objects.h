@@ -58,11 +58,18 @@ YF_INLINE bool is_index(float value, int32_t count) {
 
 YF_INLINE bool is_normalised(float value) { return value >= -1.0f && value <= 2.0f; }
 
+// A head with more targets than boxes checks them with a function more(row, object) that gives one of these.
+enum class RowState { kKept, kDropped, kBad };
+
+struct NothingMore {
+  YF_INLINE RowState operator()(int64_t, const Object&) const { return RowState::kKept; }
+};
+
 // Calls found(objects, row, object) for each object, on one lane, in no stated order. That takes `cost` ns;
 // 0 keeps a CPU to one thread, since several would spend longer on contended counters than on the rows.
-template <class Found>
+template <class Found, class More = NothingMore>
 Objects read_objects(Device& device, const Head& head, const Tensor& rows, int32_t* status, int64_t cost,
-                     const Found& found) {
+                     const Found& found, const More& more = {}) {
   const int64_t count = rows.size[0], row_stride = rows.stride[0], step = rows.stride[1];
   int32_t* memory = device.scratch<int32_t>(6 * count);
   const Objects objects{static_cast<int32_t>(count), status, memory, memory + count,
@@ -75,15 +82,18 @@ Objects read_objects(Device& device, const Head& head, const Tensor& rows, int32
         const float image = column(0), label = column(1), x = column(2), y = column(3), w = column(4),
                     h = column(5);
         Object object{-1, 0, 0.5f, 0.5f, 0.5f, 0.5f};
-        if (image == -1.0f) {  // padding
-        } else if (!(is_index(image, batch) && is_index(label, num_classes) && is_normalised(x) &&
-                     is_normalised(y) && is_normalised(w) && is_normalised(h))) {
-          atomic_exchange(objects.status + kBadRow, 1);
-        } else if (w <= 0.0f || h <= 0.0f) {
-          atomic_add(objects.status + kDropped, 1);
-        } else {
-          object = {truncate(image), truncate(label), x, y, w, h};
-          found(objects, static_cast<int32_t>(row), object);
+        if (image != -1.0f) {  // which is padding
+          const bool is_good = is_index(image, batch) && is_index(label, num_classes) && is_normalised(x) &&
+                               is_normalised(y) && is_normalised(w) && is_normalised(h);
+          const RowState state = is_good ? more(row, Object{0, 0, x, y, w, h}) : RowState::kBad;
+          if (state == RowState::kBad) {
+            atomic_exchange(objects.status + kBadRow, 1);
+          } else if (state == RowState::kDropped || w <= 0.0f || h <= 0.0f) {
+            atomic_add(objects.status + kDropped, 1);
+          } else {
+            object = {truncate(image), truncate(label), x, y, w, h};
+            found(objects, static_cast<int32_t>(row), object);
+          }
         }
         objects.image[row] = object.image;
         objects.label[row] = object.label;
@@ -94,7 +104,11 @@ Objects read_objects(Device& device, const Head& head, const Tensor& rows, int32
 }
 
 // The same, with nothing to do for each.
-Objects read_objects(Device& device, const Head& head, const Tensor& rows);
+template <class More = NothingMore>
+Objects read_objects(Device& device, const Head& head, const Tensor& rows, const More& more = {}) {
+  int32_t* status = zeroed(device, int{kStatusSize})[0];
+  return read_objects(device, head, rows, status, 0, YF_TASK(const Objects&, int32_t, const Object&){}, more);
+}
 
 // Each image's boxes side by side, for lanes to run over.
 struct BoxLists {
@@ -169,7 +183,15 @@ struct ImageCounts {
 Groups group_by_image(Device& device, const Objects& objects, const ImageCounts& image_counts);
 
 // read_objects and group_by_image. `counts` is zeroed memory for ImageCounts.
+template <class More = NothingMore>
 std::pair<Objects, Groups> read_groups(Device& device, const Head& head, const Tensor& rows, int32_t* status,
-                                       int32_t* counts);
+                                       int32_t* counts, const More& more = {}) {
+  const ImageCounts image_counts{counts, head.batch};
+  const Objects objects = read_objects(
+      device, head, rows, status, 0,
+      YF_TASK(const Objects& all, int32_t row, const Object& object) { image_counts.note(all, row, object); },
+      more);
+  return {objects, group_by_image(device, objects, image_counts)};
+}
 
 }  // namespace yf

@@ -21,6 +21,10 @@
 #define YF_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
+// After the parameters of a lambda that must be inlined: a hot one that is large, or one that only
+// prefetches, whose calls GCC would otherwise drop as having no effect.
+#define YF_INLINE_LAMBDA __attribute__((always_inline))
+
 namespace yf {
 
 constexpr float kInfinity = INFINITY;

@@ -39,6 +39,8 @@ struct Tensor {
     for (int i = 0; i < dims; ++i) count *= size[i];
     return count;
   }
+
+  size_t bytes() const { return elements() * item_size(data.type); }  // if it is dense
 };
 
 // Where a call runs: `threads` on the CPU, the rest on a GPU.

@@ -41,7 +41,7 @@ def test_golden(name, backend, device):
 
 @everywhere
 @pytest.mark.parametrize("head", ASSIGNING.values(), ids=ASSIGNING)
-@pytest.mark.parametrize(("seed", "count"), enumerate([0, 12, 40]))
+@pytest.mark.parametrize(("seed", "count"), list(enumerate([0, 12, 40])))
 def test_agrees_with_float64_and_names_rows_of_the_same_image(seed, count, head, backend, device):
     pred, rows, extras = task_case(head, count, seed=seed)
     matches, weights = assign(pred, rows, head, backend, device, **extras)

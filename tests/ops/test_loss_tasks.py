@@ -41,7 +41,7 @@ def test_golden(name, backend, device):
 
 @everywhere
 @over_tasks(*TASK_HEADS)
-@pytest.mark.parametrize(("seed", "count"), enumerate([3, 12, 40]))
+@pytest.mark.parametrize(("seed", "count"), list(enumerate([3, 12, 40])))
 def test_agrees_with_float64(seed, count, head, backend, device):
     skip_without_kernel(backend, "yolo_loss", head)
     pred, rows, extras = task_case(head, count, seed=seed)

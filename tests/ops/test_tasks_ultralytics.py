@@ -52,7 +52,7 @@ def library_loss(name, pred, rows, extras):
 
 @pytest.mark.backends("cpu", "reference")
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(("seed", "count"), enumerate([1, 6, 20]))
+@pytest.mark.parametrize(("seed", "count"), list(enumerate([1, 6, 20])))
 def test_random_batches(seed, count, name, backend, device):
     head = CASES[name][0]
     skip_without_kernel(backend, "yolo_loss", head)

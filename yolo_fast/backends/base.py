@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from yolo_fast.heads import Head
 
-_NATIVE_KINDS = ("YOLOv1", "YOLOv2", "YOLOv3", "YOLOv5", "YOLOv8", "YOLOX")
+_NATIVE_KINDS = ("YOLOv1", "YOLOv2", "YOLOv3", "YOLOv5", "YOLOv8", "YOLOv8OBB", "YOLOv8Pose", "YOLOX")
 
 
 class Unavailable(RuntimeError):
@@ -36,6 +36,8 @@ class Kernels(ABC):
     @staticmethod
     def supports(job: Job) -> bool:
         """Whether it has a kernel for ``job``. This answers for the native modules."""
+        if job.head is not None and job.op == "detect" and job.head.box_columns != 4:
+            return False
         return job.head is None or job.head.kind in _NATIVE_KINDS
 
     @abstractmethod

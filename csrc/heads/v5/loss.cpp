@@ -103,6 +103,11 @@ struct V5Terms {
   YF_INLINE Floats emit_boxes(Acc& acc, const PickedInOut& slot, Place place, const Cells& cells, Ints links,
                               float weight) const {
     const Mask positive = links > 0;
+    // Each entry's object and successor are fetched a turn ahead, so that a GPU waits for them only once.
+    const auto object_of = [&] { return entries.objects.boxes((links - 1) / kSteps, links > 0); };
+    const auto successor = [&] { return gather(entries.next(place), links - 1, links > 0); };
+    Centred object = object_of();
+    Ints next = successor();
     const Code logits = load_code(slot.in, positive);
     const Centred box = V5::to_box(anchor_in_cells(head, place), logits);
     const BoxWithAngle predicted = with_angle(to_rectangles(box));
@@ -112,7 +117,9 @@ struct V5Terms {
     while (any(links > 0)) {
       const Mask mask = links > 0;
       const Ints rows = (links - 1) / kSteps, step = links - 1 - rows * kSteps;
-      const Centred truth = in_cells(head.levels[place.level], entries.objects.boxes(rows, mask));
+      const Centred truth = in_cells(head.levels[place.level], object);
+      links = next;
+      if (any(links > 0)) object = object_of(), next = successor();
       const IouWithGrad fit = ciou_with_grad(
           predicted,
           with_angle(to_rectangles({truth.x - cells.column, truth.y - cells.row, truth.w, truth.h})));
@@ -123,7 +130,6 @@ struct V5Terms {
       const Mask later = mask & (order > last);
       target = select(later, 1.0f - head.iou_ratio + head.iou_ratio * max(fit.value, 0.0f), target);
       last = select(later, order, last);
-      links = gather(entries.next(place), links - 1, mask);
     }
     const Logistic x(logits.x), y(logits.y), w(logits.w), h(logits.h);
     acc.store(slot, 0, positive, acc.scaled(V5::kBox, -2.0f * weight * sums.x * x.p * x.q));

@@ -24,11 +24,15 @@ struct MatchedPoints {
   // One lane of each point, for what counts once.
   YF_INLINE Mask once() const { return mask & (side() == 0); }
 
-  // What the lane of that side holds.
-  YF_INLINE static Floats of_side(Floats x, int side) { return permute_lanes(x, (lane_index() & ~3) | side); }
+  // What the point's four lanes hold.
+  YF_INLINE static Sides all_sides(Floats x) {
+    const auto of_side = [&](int side) { return permute_lanes(x, (lane_index() & ~3) | side); };
+    return {of_side(0), of_side(1), of_side(2), of_side(3)};
+  }
 
-  YF_INLINE static Floats by_side(Floats left, Floats top, Floats right, Floats bottom) {
-    return select(side() < 2, select(side() == 0, left, top), select(side() == 2, right, bottom));
+  // Each lane takes its own.
+  YF_INLINE static Floats by_side(const Sides& x) {
+    return select(side() < 2, select(side() == 0, x.left, x.top), select(side() == 2, x.right, x.bottom));
   }
 };
 
@@ -40,21 +44,23 @@ struct SideTarget {
 
 // The box term of upright boxes: 1 - CIoU.
 struct UprightBoxTerm {
-  template <class AHead, class Acc>
-  YF_INLINE SideTarget operator()(const AHead& head, Acc& acc, const MatchedPoints& points,
+  // A box term with outputs of its own clears their gradient here.
+  template <class Acc>
+  YF_INLINE void clear(const V8&, const Views&, Acc&, const Span&) const {}
+
+  template <class Acc>
+  YF_INLINE SideTarget operator()(const V8& head, const Views&, Acc& acc, const MatchedPoints& points,
                                   Floats distance) const {
-    using Points = MatchedPoints;
     const BoxWithAngle truth = true_box(points.truth, head.levels[points.first.level].stride);
-    const Floats edge = V8::edge(points.cells, Points::side(), distance);
-    const IouWithGrad fit = ciou_with_grad(by_corners(Points::of_side(edge, 0), Points::of_side(edge, 1),
-                                                      Points::of_side(edge, 2), Points::of_side(edge, 3)),
-                                           truth);
+    const Sides edges = points.all_sides(V8::edge(points.cells, points.side(), distance));
+    const IouWithGrad fit =
+        ciou_with_grad(by_corners(edges.left, edges.top, edges.right, edges.bottom), truth);
     const Floats weight = head.lambda_box * points.weight;
-    acc.add(AHead::kBox, points.once(), weight * (1.0f - fit.value));
+    acc.add(V8::kBox, points.once(), weight * (1.0f - fit.value));
     const Floats x = points.cells.column + 0.5f, y = points.cells.row + 0.5f;
-    return {Points::by_side(x - truth.x.low, y - truth.y.low, truth.x.high - x, truth.y.high - y),
-            acc.scaled(AHead::kBox, weight * Points::by_side(fit.x.by_low(), fit.y.by_low(), -fit.x.by_high(),
-                                                             -fit.y.by_high()))};
+    return {points.by_side({x - truth.x.low, y - truth.y.low, truth.x.high - x, truth.y.high - y}),
+            acc.scaled(V8::kBox, weight * points.by_side({fit.x.by_low(), fit.y.by_low(), -fit.x.by_high(),
+                                                          -fit.y.by_high()}))};
   }
 };
 
@@ -74,6 +80,7 @@ struct Foreground {
     const InOut box = acc.at(head, pred, Part::kBox, span.place);
     const int32_t* links = matches.matched_gt + span.box;
     acc.clear(box, span.count, 4 * int64_t{head.reg_max});
+    box_term.clear(head, pred, acc, span);
     box.in.prefetch_marked(links, span.count, 4 * int64_t{head.reg_max});
     pack_marked<4>(links, span.count, [&](Ints places, Mask mask) {
       const Ints rows = objects.checked(gather(links, places, mask)) - 1;
@@ -96,7 +103,7 @@ struct Foreground {
       emit_class(acc, points);
       const BinSoftmax<PickedCursor> softmax(bins);
       const Floats distance = head.reg_max == 1 ? sides.load(0, mask) : softmax.mean;
-      const SideTarget target = box_term(head, acc, points, distance);
+      const SideTarget target = box_term(head, pred, acc, points, distance);
       if (head.reg_max == 1) {
         emit_l1(acc, points, sides, distance, target);
       } else {
@@ -162,10 +169,10 @@ std::pair<Objects, Matches> match_by_boxes(Device& device, const V8& head, const
                                            const Tensor& rows, int32_t* memory);
 
 // The matches that a pass works with. Forward finds and saves them with assign(memory); backward reads them.
-template <class Pass, class Assign>
-std::pair<Objects, Matches> matches_of(Pass& pass, const Head& head, Assign assign) {
+template <class Pass, class Assign, class More = NothingMore>
+std::pair<Objects, Matches> matches_of(Pass& pass, const Head& head, Assign assign, const More& more = {}) {
   const auto found = Pass::kForward ? assign(pass.saved + 1)
-                                    : std::pair{read_objects(pass.device, head, pass.targets[0]),
+                                    : std::pair{read_objects(pass.device, head, pass.targets[0], more),
                                                 Matches::in(pass.saved + 1, head)};
   pass.status = found.first.status;
   return found;
@@ -179,7 +186,7 @@ void run_detection_terms(Pass& pass, const AHead& head, const Objects& objects, 
   const Background<AHead::kClass> background(head, pass.pred, pass.grads, head.lambda_class, weights);
   const Spans spans(head, {&pass.pred});
   const int64_t matched_each = min(spans.share_of(int64_t{head.top_k} * objects.count), int64_t{kTaskBoxes});
-  pass.normalized_terms = V8::kTerms;
+  pass.normalized_terms = AHead::kWeightedTerms;
   pass.reserve(background.tasks() + spans.count() + more_tasks);
   pass.run(background.tasks(), background.cost(), background);
   pass.run(spans.count(),

@@ -6,6 +6,10 @@
 
 namespace yf {
 
+struct Sides {
+  Floats left, top, right, bottom;
+};
+
 struct ShiftedExp {
   Floats peak;
 
@@ -40,6 +44,8 @@ struct V8 : Head {
   static constexpr const char* kName = "YOLOv8";
   enum Term { kBox, kClass, kDistance, kTerms };
   static constexpr bool kNormalized = true;
+  static constexpr int kWeightedTerms =
+      kTerms;  // so many of the first terms are divided by the sum of the weights
 
   int32_t reg_max, top_k;
   int32_t top_k2;  // 0 if there is no second limit
@@ -66,6 +72,13 @@ struct V8 : Head {
     return {Views::Layout::kByPoint, {view_points(tensors[0]), {}, view_points(tensors[1])}};
   }
 
+  // With the third tensor, [N, channels, A], as Part::kExtra.
+  Views view_with_extra(const Tensors& tensors) const {
+    Views views = view(tensors);
+    views.of[static_cast<int>(Part::kExtra)] = view_points(tensors[2]);
+    return views;
+  }
+
   Scoring scoring(Device&) const { return {Scoring::Rule::kClassLogits, 4 * reg_max}; }
 
   // From the point to a side, in cells. Sides are left, top, right and bottom.
@@ -82,14 +95,21 @@ struct V8 : Head {
     return select(side < 2, centre - distance, centre + distance);
   }
 
-  YF_INLINE Rectangles decode(const OneCell& box, Place place) const {
-    Floats left{}, top{}, right{}, bottom{};
+  YF_INLINE Sides distances(const OneCell& box) const {
+    Sides sides{};
     YF_NO_UNROLL
     for (int side = 0; side < 4; ++side) {  // each turn shifts the sides along, which keeps them in registers
-      left = top, top = right, right = bottom;
-      bottom = edge(in_every_lane(place), side, distance(box, side, Mask{})) * levels[place.level].stride;
+      sides = {sides.top, sides.right, sides.bottom, distance(box, side, Mask{})};
     }
-    return {cornered(left, right), cornered(top, bottom)};
+    return sides;
+  }
+
+  YF_INLINE Rectangles decode(const OneCell& box, Place place) const {
+    const Sides sides = distances(box);
+    const auto at = [&](int side, Floats distance) {
+      return edge(in_every_lane(place), side, distance) * levels[place.level].stride;
+    };
+    return {cornered(at(0, sides.left), at(2, sides.right)), cornered(at(1, sides.top), at(3, sides.bottom))};
   }
 
   template <class Pass>

@@ -26,10 +26,9 @@ YF_DEFINE_BOTH_PASSES(V8);
 const int32_t* V8::assign(Device& device, const Tensors& pred, const Tensors& targets,
                           AssignResults results) const {
   const Views views = view(pred);
-  const auto [objects, matches] =
-      match_by_boxes(device, *this, views, targets[0], device.scratch<int32_t>(2 * int64_t{batch} * boxes));
-  export_matches(device, *this, Spans(*this, {&views}), matches, results);
-  return objects.status;
+  return export_matches(device, *this, views, results, [&](int32_t* memory) {
+    return match_by_boxes(device, *this, views, targets[0], memory);
+  });
 }
 
 }  // namespace yf

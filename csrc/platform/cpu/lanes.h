@@ -8,8 +8,6 @@
 #include <immintrin.h>
 #endif
 
-#include <type_traits>
-
 #include "platform/scalar.h"
 
 namespace yf {
@@ -315,15 +313,27 @@ YF_INLINE Offsets lane_offsets(Ints a, int64_t a_stride, Ints b, int64_t b_strid
 
 namespace detail {
 
-template <class V, class T>
-YF_INLINE V load_each(const T* from, const Offsets& offsets, uint32_t bits) {
-  V x{};
-  if (bits == kAllLanes) {
-    for (int i = 0; i < kLanes; ++i) x[i] = from[offsets.of[i]];
-  } else {
-    for (; bits; bits &= bits - 1) x[lowest_bit(bits)] = from[offsets.of[lowest_bit(bits)]];
+// `count` vectors, `channel` apart. Idle lanes repeat an active one: a loop over the set bits would
+// mispredict, and so wait for one cache miss after the other.
+__attribute__((noinline)) inline void load_each(Data data, int64_t offset, const Offsets& offsets,
+                                                int64_t channel, Mask mask, int count, Floats* x) {
+  const uint32_t bits = lane_bits(mask);
+  Offsets safe;
+  for (int i = 0; i < kLanes; ++i)
+    safe.of[i] = select(mask[i], offsets.of[i], offsets.of[bits ? lowest_bit(bits) : 0]);
+  for (int k = 0; k < count; ++k, offset += channel) {
+    Floats values{};
+    if (bits && data.type == DType::kFloat32) {
+      const float* from = static_cast<const float*>(data.address) + offset;
+      for (int i = 0; i < kLanes; ++i) values[i] = from[safe.of[i]];
+    } else if (bits) {
+      const uint16_t* from = static_cast<const uint16_t*>(data.address) + offset;
+      Halves halves{};
+      for (int i = 0; i < kLanes; ++i) halves[i] = from[safe.of[i]];
+      values = widen(data.type, halves);
+    }
+    x[k] = select(mask, values, 0.0f);
   }
-  return x;
 }
 
 template <class V, class T>
@@ -334,13 +344,10 @@ YF_INLINE void store_each(T* to, const Offsets& offsets, uint32_t bits, V x) {
 }  // namespace detail
 
 // These two take float32, float16 and bfloat16.
-__attribute__((noinline)) inline Floats load(Data data, int64_t offset, const Offsets& offsets, Mask mask) {
-  if (data.type == DType::kFloat32) {
-    return detail::load_each<Floats>(static_cast<const float*>(data.address) + offset, offsets,
-                                     lane_bits(mask));
-  }
-  const uint16_t* from = static_cast<const uint16_t*>(data.address) + offset;
-  return detail::widen(data.type, detail::load_each<detail::Halves>(from, offsets, lane_bits(mask)));
+YF_INLINE Floats load(Data data, int64_t offset, const Offsets& offsets, Mask mask) {
+  Floats x;
+  detail::load_each(data, offset, offsets, 0, mask, 1, &x);
+  return x;
 }
 
 __attribute__((noinline)) inline void store(Data data, int64_t offset, const Offsets& offsets, Mask mask,
@@ -352,21 +359,25 @@ __attribute__((noinline)) inline void store(Data data, int64_t offset, const Off
   detail::store_each(to, offsets, lane_bits(mask), detail::narrow(data.type, x));
 }
 
-// x[i] = load(data, offset + i * channel, lanes, mask), where `lanes` is a stride or Offsets. A GPU sends off
+// x[i] = load(data, offset + i * channel, stride or offsets, mask). A GPU sends off
 // all these loads before it waits for the first.
-template <class Lanes, int kCount>
-YF_INLINE void load_batch(Data data, int64_t offset, const Lanes& lanes, int64_t channel, Mask mask,
+template <int kCount>
+YF_INLINE void load_batch(Data data, int64_t offset, int64_t stride, int64_t channel, Mask mask,
                           Floats (&x)[kCount]) {
-  if constexpr (std::is_integral_v<Lanes>) {
-    if (data.type == DType::kFloat32 && lanes == 1) {
-      const float* from = static_cast<const float*>(data.address) + offset;
-      YF_UNROLL
-      for (int i = 0; i < kCount; ++i) x[i] = load(from + i * channel, mask);
-      return;
-    }
+  if (data.type == DType::kFloat32 && stride == 1) {
+    const float* from = static_cast<const float*>(data.address) + offset;
+    YF_UNROLL
+    for (int i = 0; i < kCount; ++i) x[i] = load(from + i * channel, mask);
+  } else {
+    YF_NO_UNROLL
+    for (int i = 0; i < kCount; ++i) x[i] = load(data, offset + i * channel, stride, mask);
   }
-  YF_NO_UNROLL
-  for (int i = 0; i < kCount; ++i) x[i] = load(data, offset + i * channel, lanes, mask);
+}
+
+template <int kCount>
+YF_INLINE void load_batch(Data data, int64_t offset, const Offsets& offsets, int64_t channel, Mask mask,
+                          Floats (&x)[kCount]) {
+  detail::load_each(data, offset, offsets, channel, mask, kCount, x);
 }
 
 // Each set lane does action(lane) on its own, so the action cannot use what needs the whole team.
