@@ -62,8 +62,8 @@ class ObjectCache:
         dependencies.write_text("")
         started = dependencies.stat().st_mtime_ns
         print(f"compiling {source} ({recipe.name})", flush=True)
-        command = [*recipe.command, *flags, "-MMD", "-MF", dependencies, "-c", source, "-o", output]
-        sys.stderr.write(run(command, self.root))
+        command = [*recipe.command, *flags, "-MMD", "-MF", str(dependencies)]
+        sys.stderr.write(run([*command, "-c", source, "-o", output], self.root))
         names = dependencies.read_text().partition(":")[2].replace("\\ ", "_").split()
         files = self._digests([name for name in names if not Path(name).is_absolute()])
         # A file that was saved meanwhile may not be the one that the compiler read.

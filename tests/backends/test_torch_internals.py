@@ -6,8 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from yolo_fast import ops, torch_internals
-from yolo_fast.samples import make_rows
+from yolo_fast import ops, sample_calls, torch_internals
 
 PRIVATE_TESTS = [
     "_C._len_torch_dispatch_stack",
@@ -26,27 +25,18 @@ def without(monkeypatch, *names):
         return SimpleNamespace(**runpy.run_path(torch_internals.__file__))
 
 
-def call_every_op(backend=None):
-    pred = torch.rand(2, 7, 7, 30, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    rows, (boxes, scores) = make_rows(2, 3, 20), ops.decode(pred.detach())
-    loss = ops.yolo_loss(pred, rows, backend=backend)
-    return [
-        loss,
-        torch.autograd.grad(loss, pred),
-        ops.encode_targets(rows, batch_size=2, backend=backend),
-        ops.detect(pred, backend=backend),
-        ops.multiclass_nms(boxes, scores, backend=backend),
-        ops.nms(boxes[0], scores[0, :, 0], 0.5, backend=backend),
-        ops.batched_nms(boxes[0], scores[0, :, 0], scores[0].argmax(1), 0.5, backend=backend),
-    ]
+def call_every_op(backend):
+    one_for_each_op = {job.op: job for job in sample_calls.jobs()}
+    return [sample_calls.run(job, backend, torch.device("cpu")) for job in one_for_each_op.values()]
 
 
 @pytest.mark.parametrize("name", ["cpu", "reference"])
 def test_every_op_shows_in_a_profile(name):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         call_every_op(name)
-    expected = ["yolo_loss", "encode_targets", "detect", "multiclass_nms", "nms", "batched_nms"]
-    expected += ["yolo_loss_backward"] * (name == "cpu")
+        ops.decode(torch.rand(1, 7, 7, 30))
+        ops.pack_targets([torch.ones(1, 4)], [torch.zeros(1)], (8, 8))
+    expected = [*sample_calls.OPS, "decode", "pack_targets", *["yolo_loss_backward"] * (name == "cpu")]
     assert {event.name for event in profile.events()} >= {f"yolo_fast::{op}" for op in expected}
     assert torch_internals.is_plain([torch.ones(1)])
 
@@ -63,9 +53,9 @@ def test_without_the_profilers_flag_a_profiler_is_assumed(monkeypatch):
 
 
 def test_the_registered_ops_give_the_same_results(monkeypatch):
-    expected = call_every_op()
+    expected = call_every_op("cpu")
     monkeypatch.setattr(torch_internals, "_sees_interception", False)
-    torch.testing.assert_close(call_every_op(), expected, rtol=0, atol=0)
+    torch.testing.assert_close(call_every_op("cpu"), expected, rtol=0, atol=0)
 
 
 def test_without_the_raw_stream_the_public_one_is_read(monkeypatch):
