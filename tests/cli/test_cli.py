@@ -6,6 +6,8 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -77,6 +79,40 @@ def test_eval_prints_a_table_or_json(run, shapes, best):
     assert report["map50"] == pytest.approx(np.mean([row["map50"] for row in report["classes"].values()]))
     assert "triangle" in errors
     assert run("eval", best, shapes.path, "--split", "val")[1].endswith(f"mAP50 {report['map50']:.4f}\n")
+
+
+def test_eval_names_a_threshold_that_gives_its_precision_and_recall(run, shapes, best):
+    command = "eval", best, shapes.path, "--runtime", "torch"
+    report = json.loads(run(*command, "--json")[1])
+    threshold = re.search(r"--score-threshold (\S+),", run(*command)[1])[1]
+    assert float(threshold) == report["best_threshold"]
+    assert min(report["precision"], report["recall"], report["f1"]) > 0
+    assert json.loads(run(*command, "--json", "--score-threshold", threshold)[1])["f1"] == report["f1"]
+    nothing = json.loads(run(*command, "--json", "--score-threshold", 1)[1])
+    assert (nothing["best_threshold"], nothing["recall"]) == (None, 0)
+
+
+def test_eval_plots_its_curves_with_class_names_as_text(shapes, best, tmp_path):
+    matplotlib = pytest.importorskip("matplotlib")
+    names, plot = ["$\\nothing$", "_private", "<b>"], tmp_path / "curves.svg"
+    detector = training.load_detector(best, names=names, runtime="torch")
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        for _ in range(2):  # it replaces its own plot
+            report = training.evaluate(detector, replace(shapes, names=names), plot=plot)
+    texts = list(ElementTree.parse(plot).getroot().itertext())
+    assert set(names) <= set(texts)
+    assert f"Best mean F1 {report['f1']:.3f}, above a score of {report['best_threshold']:g}" in texts
+
+
+@pytest.mark.parametrize(
+    ("plot", "message"), [("mine.png", "would be overwritten"), ("a.xyz", ".png"), ("no/a.png", "no folder")]
+)
+def test_eval_refuses_a_plot_that_it_cannot_write(run, shapes, best, plot, message):
+    pytest.importorskip("matplotlib")
+    Path("mine.png").write_text("mine")
+    status, _, errors = run("eval", best, shapes.path, "--plot", plot)
+    assert (status, Path("mine.png").read_text()) == (1, "mine")
+    assert message in errors
 
 
 def test_eval_without_the_extra_still_gives_voc_map(run, shapes, best, monkeypatch):

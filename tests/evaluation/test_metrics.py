@@ -8,6 +8,7 @@ import pytest
 
 from yolo_fast.data import Sample, voc
 from yolo_fast.evaluation import metrics
+from yolo_fast.evaluation.curves import score_curves
 from yolo_fast.inference import ImageDetections
 
 
@@ -114,3 +115,53 @@ def test_small_cases(kind, truth, boxes, expected):
         pytest.importorskip("faster_coco_eval")
     for ap in metrics.voc_ap(*arguments) if kind == "voc" else metrics.coco_ap(*arguments):
         np.testing.assert_allclose(ap, [expected, np.nan])
+
+
+def squares(*places):
+    return [[100 * place, 0, 100 * place + 50, 50] for place in places]
+
+
+def test_the_best_f1_is_halfway_between_the_scores_that_it_parts():
+    """Keeping 1 to 5 of these detections, of 4 objects, gives an F1 of 2/5, 2/6, 4/7, 6/8 and 6/9."""
+    truth = sample(squares(0, 1, 2, 3, 4), difficult=[4])
+    guesses = found(squares(0, 0, 4, 1, 2, 9), [0.9, 0.8, 0.75, 0.7, 0.625, 0.25])
+    curves = score_curves([truth], [guesses], 2)
+    assert curves.thresholds[curves.best] == 0.437
+    figures = curves.at_best(2)
+    assert [values[0] for values in figures.values()] == [3 / 4, 3 / 4, 3 / 4]
+    assert all(np.isnan(values[1]) for values in figures.values())
+    assert curves.f1[0, [249, 250, 624, 625, 999]].tolist() == [6 / 9, 6 / 8, 6 / 8, 4 / 7, 0]
+
+
+def test_no_threshold_is_best_without_a_hit():
+    for truth, guesses in [(squares(0), []), (squares(0), squares(1)), ([], squares(1))]:
+        assert score_curves([sample(truth)], [found(guesses)], 1).best is None
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_curves_are_what_filtering_by_each_threshold_gives(seed):
+    rng = np.random.default_rng(seed)
+    truth = [sample(squares(*range(6)), rng.integers(3, size=6)) for _ in range(4)]
+    guesses = [
+        found(
+            squares(*rng.integers(8, size=20)),
+            np.float32(rng.integers(2, 11, 20) / 10),
+            rng.integers(3, size=20),
+        )
+        for _ in truth
+    ]
+    curves, means = score_curves(truth, guesses, 3, lowest=0.15), []
+    assert curves.thresholds[0] == 0.15
+    for at in [*range(0, 850, 50), curves.best]:
+        figures = []
+        for label in curves.labels:
+            kept = hits = 0
+            for image, guess in zip(truth, guesses, strict=True):
+                passes = (guess.scores > np.float32(curves.thresholds[at])) & (guess.labels == label)
+                kept += passes.sum()
+                hits += len(set(guess.boxes[passes, 0]) & set(image.boxes[image.labels == label, 0]))
+            precision, recall = hits / max(kept, 1), hits / sum(sum(x.labels == label) for x in truth)
+            figures.append([precision, recall, 2 * precision * recall / (precision + recall or 1)])
+        np.testing.assert_allclose(np.stack(curves[2:])[..., at].T, figures)
+        means.append(np.mean(figures, axis=0)[2])
+    assert means[-1] == pytest.approx(max(means))

@@ -83,6 +83,9 @@ def make_parser() -> argparse.ArgumentParser:
         help="default: test, else val, less the images that MODEL was trained on",
     )
     parser.add_argument("--batch-size", type=int, metavar="N")
+    parser.add_argument(
+        "--plot", metavar="FILE", help="draw precision, recall and F1, into a file such as pr.png"
+    )
     _add_shared(parser, "--json", "--skip-unreadable", "--workers")
     _add_reading(parser)
 

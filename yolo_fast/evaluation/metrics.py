@@ -33,10 +33,7 @@ def voc_ap(
     samples: Sequence[Sample], found: Sequence[ImageDetections], num_classes: int, iou_threshold: float = 0.5
 ) -> VocAP:
     """By VOC's own rules: a box is ``x2 - x1 + 1`` wide, and tied scores keep their order."""
-    verdicts = np.concatenate([_judge(*pair, iou_threshold) for pair in zip(samples, found, strict=True)])
-    scores, labels = (np.concatenate([image[part] for image in found])[verdicts >= 0] for part in (1, 2))
-    order = np.lexsort((-scores, labels))
-    by_class = np.split(verdicts[verdicts >= 0][order], np.bincount(labels, minlength=num_classes).cumsum())
+    by_class = [is_hit for _, is_hit in judge_by_class(samples, found, num_classes, iou_threshold)]
     result = VocAP(np.full(num_classes, np.nan), np.full(num_classes, np.nan))
     for label, objects in enumerate(count_objects(samples, num_classes)):
         if objects:
@@ -46,6 +43,18 @@ def voc_ap(
             reached = np.searchsorted(10 * hits, objects * np.arange(11))  # in integers, so that 3/10 is 0.3
             result.eleven_point[label] = np.append(envelope, 0)[reached].mean()
     return result
+
+
+def judge_by_class(
+    samples: Sequence[Sample], found: Sequence[ImageDetections], num_classes: int, iou_threshold: float
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each class, the falling scores of the detections that count, and 1 for each hit or else 0."""
+    verdicts = np.concatenate([_judge(*pair, iou_threshold) for pair in zip(samples, found, strict=True)])
+    scores, labels = (np.concatenate([image[part] for image in found])[verdicts >= 0] for part in (1, 2))
+    order, ends = np.lexsort((-scores, labels)), np.bincount(labels, minlength=num_classes).cumsum()[:-1]
+    return list(
+        zip(np.split(scores[order], ends), np.split(verdicts[verdicts >= 0][order], ends), strict=True)
+    )
 
 
 def _judge(sample: Sample, found: ImageDetections, iou_threshold: float) -> np.ndarray:

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from yolo_fast import output_files
+from yolo_fast.evaluation.curves import Curves
 from yolo_fast.extras import require
 
 MARK = "drawn by yolo-fast"
+_NAMED_CLASSES = 10  # as many as matplotlib has colours
 # How each format stores the mark, by which a plot is known to be ours.
 _METADATA: dict[str, dict[str, Any]] = {
     ".png": {"metadata": {"Software": MARK}},
@@ -25,6 +27,49 @@ def check_replaceable(path: Path, option: str) -> None:
     """Raise unless a plot can be saved here without replacing anything but an earlier plot."""
     if not output_files.is_replaceable(_with_format(path), MARK.encode()):
         raise output_files.not_ours(_with_format(path), option)
+
+
+def check_plottable(path: Path, option: str) -> None:
+    """Raise for whatever would keep a plot from being saved here, before the work that it shows is done."""
+    check_replaceable(path, option)
+    _figure(1, 1)
+    if _with_format(path).suffix.lower() not in _METADATA:
+        raise ValueError(f"{option} must end in one of {', '.join(_METADATA)}, got {path}")
+    if not path.parent.is_dir():
+        raise ValueError(f"{option} {path}: there is no folder {path.parent}")
+
+
+def plot_score_curves(curves: Curves, names: Sequence[str], path: Path) -> None:
+    """Precision by recall, and F1, precision and recall by score threshold. A dot marks the best."""
+    figure, best = _figure(11, 8), curves.best
+    figure.set_layout_engine("constrained")
+    thresholds = np.broadcast_to(curves.thresholds, curves.f1.shape)
+    panels = [
+        ("recall", curves.recall, "precision", curves.precision),
+        ("score threshold", thresholds, "F1", curves.f1),
+        ("score threshold", thresholds, "precision", curves.precision),
+        ("score threshold", thresholds, "recall", curves.recall),
+    ]
+    legend = [names[label] for label in curves.labels] if len(curves.labels) <= _NAMED_CLASSES else []
+    style = {"linewidth": 1.2} if legend else {"linewidth": 0.4, "color": "0.75"}
+    for number, (x_name, x, y_name, y) in enumerate(panels, 1):
+        axes = figure.add_subplot(2, 2, number, xlabel=x_name, ylabel=y_name, xlim=(0, 1), ylim=(0, 1.02))
+        axes.grid(alpha=0.3)
+        if not len(curves.labels):
+            continue
+        # A class's precision ends with its last hit, and does not drop to the 0 that stands in after it.
+        lines = axes.plot(x.T, np.where((curves.recall > 0) | (y_name != "precision"), y, np.nan).T, **style)
+        marks = {} if best is None else {"marker": "o", "markevery": [best]}
+        mean = axes.plot(x.mean(axis=0), y.mean(axis=0), color="black", linewidth=2, **marks)
+        if number == 1:
+            box = figure.legend([*lines[: len(legend)], *mean], [*legend, "mean"], loc="outside right upper")
+            for text in box.get_texts():
+                text.set_parse_math(False)  # a class's name may hold $
+    if best is not None:
+        figure.suptitle(
+            f"Best mean F1 {curves.f1[:, best].mean():.3f}, above a score of {curves.thresholds[best]:g}"
+        )
+    _save(figure, path)
 
 
 def plot_curves(history: Sequence[dict[str, float]], path: Path) -> None:

@@ -10,8 +10,9 @@ import numpy as np
 from yolo_fast.data import DataError, Dataset, Sample
 from yolo_fast.data.dataset import table
 from yolo_fast.data.load import Paths, as_dataset
-from yolo_fast.evaluation import distributed, held_out, metrics
-from yolo_fast.evaluation.evaluator import Evaluator
+from yolo_fast.evaluation import distributed, held_out, metrics, plots
+from yolo_fast.evaluation.curves import score_curves
+from yolo_fast.evaluation.evaluator import NMS_OPTIONS, Evaluator
 from yolo_fast.extras import MissingExtra
 from yolo_fast.inference.detector import Detector
 
@@ -21,6 +22,9 @@ _COLUMNS = {
     "map": "COCO AP",
     "coco_map50": "AP50",
     "coco_map75": "AP75",
+    "precision": "precision",
+    "recall": "recall",
+    "f1": "F1",
 }
 
 
@@ -35,6 +39,7 @@ def evaluate(
     labels: str | Path | None = None,
     fractions: bool = False,
     skip_unreadable: bool = False,
+    plot: str | Path | None = None,
     batch_size: int = 16,
     workers: int | None = None,
     quiet: bool = False,
@@ -42,12 +47,17 @@ def evaluate(
 ) -> dict[str, Any]:
     """VOC and COCO AP as plain data, overall and for each class. Classes are matched by name.
 
+    Precision, recall and F1 are those at ``best_threshold``, the score threshold of the highest mean F1.
+    ``plot`` is a file for their curves.
+
     ``split`` defaults to test, else validation. Data without splits of its own is taken whole. Unless a split
     is named, the images that the detector was trained on are left out. A class that the model lacks scores 0.
     Without the ``train`` extra, the COCO figures are None. ``load_dataset`` explains the options for reading.
     """
     if batch_size < 1:
         raise ValueError(f"batch_size must be 1 or more, got {batch_size}")
+    if plot is not None:
+        plots.check_plottable(Path(plot), "--plot")
     dataset = as_dataset(
         data, quiet, skip_unreadable, train=train, val=val, test=test, labels=labels, fractions=fractions
     )
@@ -58,9 +68,12 @@ def evaluate(
     with distributed.joined(detector.device, workers, quiet) as context:
         evaluator = Evaluator(samples, dataset.names, detector, context, batch_size)
         found = evaluator.find(**nms_options)
+    curves = score_curves(samples, found, count, (NMS_OPTIONS | nms_options)["score_threshold"])
+    if plot is not None and context.leads:
+        plots.plot_score_curves(curves, dataset.names, Path(plot))
     voc = metrics.voc_ap(samples, found, count)
     columns: dict[str, np.ndarray | None] = dict.fromkeys(_COLUMNS)
-    columns |= {"map50": voc.all_point, "map50_11point": voc.eleven_point}
+    columns |= {"map50": voc.all_point, "map50_11point": voc.eleven_point} | curves.at_best(count)
     try:
         coco = metrics.coco_ap(samples, found, count)
         columns |= {"map": coco.mean(axis=0), "coco_map50": coco[0], "coco_map75": coco[5]}
@@ -82,6 +95,7 @@ def evaluate(
         "left_out": left_out,
         "objects": int(objects.sum()),
         **means,
+        "best_threshold": None if curves.best is None else float(curves.thresholds[curves.best]),
         "classes": classes,
     }
 
@@ -99,6 +113,10 @@ def describe(report: dict[str, Any]) -> str:
             ]
         )
     lines = [table(rows), *([held_out.left_out(report["left_out"])] if report["left_out"] else [])]
+    if (threshold := report["best_threshold"]) is not None:
+        lines.append(
+            f"Precision and recall are at IoU 0.5 and --score-threshold {threshold:g}, the best for F1."
+        )
     return "\n".join([*lines, headline(report["map50"], report["split"], report["images"])])
 
 
