@@ -33,10 +33,12 @@ _FILTER_ELEMENTS = 2048
 def multiclass_nms(
     boxes: Tensor,
     scores: Tensor,
-    settings: tuple[float, float, bool, bool, Tensor | None],
+    options: tuple[float, float, bool, bool, Tensor | None, str, float, float],
     found: Detections,
 ) -> None:
-    score_threshold, iou_threshold, multi_label, class_agnostic, allowed = settings
+    score_threshold, iou_threshold, multi_label, class_agnostic, allowed = options[
+        :5
+    ]  # the overlap is always the IoU
     (batch, count, classes), limit = scores.shape, found.scores.shape[1]
     if batch == 0:
         return

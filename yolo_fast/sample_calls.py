@@ -37,16 +37,18 @@ class Inputs(NamedTuple):
         rows, extras = make_targets(self.head, _BATCH, 6, _SIZE, self.device)
         return {"targets": rows, "head": self.head, "image_size": _SIZE, **extras}
 
-    def batch(self) -> tuple[Tensor, Tensor]:
-        """``boxes [N, A, 4]``, of which many overlap, and ``scores [N, A, C]``."""
+    def batch(self, rotated: bool = False) -> tuple[Tensor, Tensor]:
+        """``boxes [N, A, 4]`` or ``[N, A, 5]``, of which many overlap, and ``scores [N, A, C]``."""
         generator = torch.Generator().manual_seed(2)
         values = torch.rand(_BATCH, 80, 4 + _CLASSES, generator=generator, dtype=torch.float32)
         boxes = torch.cat([values[..., :2], values[..., :2] + values[..., 2:4] + 0.5], -1)
+        if rotated:
+            boxes = torch.cat([boxes, values[..., -1:] / 10], -1)
         return (50 * boxes).to(self.device), values[..., 4:].to(self.device)
 
-    def one_list(self) -> tuple[Tensor, Tensor]:
+    def one_list(self, rotated: bool = False) -> tuple[Tensor, Tensor]:
         """One image's boxes and scores."""
-        boxes, scores = self.batch()
+        boxes, scores = self.batch(rotated)
         return boxes[0], scores[0, :, 0]
 
     def labels(self) -> Tensor:
@@ -58,6 +60,18 @@ def _loss_and_gradients(inputs: Inputs, keywords: dict[str, Any]) -> list[Tensor
     pred = [tensor.requires_grad_() for tensor in inputs.pred()]
     loss = ops.yolo_loss(pred, **inputs.targets(), reduction="sum", **keywords)
     return [loss.detach(), *torch.autograd.grad(100 * loss, pred)]  # scaled clear of the absolute tolerance
+
+
+def _detect(inputs: Inputs, keywords: dict[str, Any]) -> Any:
+    keywords.pop("rotated", None)  # the head says so
+    return ops.detect(
+        inputs.pred(), inputs.head, image_size=_SIZE, score_threshold=0.05, max_detections=10, **keywords
+    )
+
+
+def _multiclass_nms(inputs: Inputs, keywords: dict[str, Any]) -> Any:
+    rotated = keywords.pop("rotated", keywords.get("overlap") == "probiou")
+    return ops.multiclass_nms(*inputs.batch(rotated), multi_label=True, max_detections=20, **keywords)
 
 
 class Op(NamedTuple):
@@ -72,21 +86,24 @@ OPS = {
         lambda x, k: ops.encode_targets(x.rows(), x.head, batch_size=_BATCH, image_size=_SIZE, **k), "some"
     ),
     "assign": Op(lambda x, k: ops.assign(x.pred(), **x.targets(), **k), "some"),
-    "detect": Op(
-        lambda x, k: ops.detect(
-            x.pred(), x.head, image_size=_SIZE, score_threshold=0.05, max_detections=10, **k
-        ),
-        "all",
-    ),
-    "multiclass_nms": Op(
-        lambda x, k: ops.multiclass_nms(*x.batch(), multi_label=True, max_detections=20, **k)
-    ),
+    "detect": Op(_detect, "some", ((), ("diou",), ("probiou",))),
+    "multiclass_nms": Op(_multiclass_nms, options=((), ("diou",), ("rotated",), ("probiou",))),
     "nms": Op(lambda x, k: ops.nms(*x.one_list(), 0.5, **k)),
     "batched_nms": Op(lambda x, k: ops.batched_nms(*x.one_list(), x.labels(), 0.5, **k)),
+    "nms_rotated": Op(
+        lambda x, k: ops.nms_rotated(*x.one_list(True), 0.5, x.labels(), **k),
+        options=(("iou",), ("probiou",)),
+    ),
+    "soft_nms": Op(lambda x, k: ops.soft_nms(*x.one_list(), method="gaussian", idxs=x.labels(), **k)),
 }
 
 # The keywords that each of a Job's options stands for.
-KEYWORDS: dict[str, dict[str, Any]] = {"iou": {}}
+KEYWORDS: dict[str, dict[str, Any]] = {
+    "iou": {},
+    "diou": {"overlap": "diou"},
+    "probiou": {"overlap": "probiou"},
+    "rotated": {"rotated": True},
+}
 
 
 def jobs() -> Iterator[Job]:

@@ -1,5 +1,5 @@
-// A head's raw outputs as a source (source.h). The gate is the objectness logit, or in YOLOv8 the class
-// logits, and a box is decoded only when suppression reaches it.
+// A head's raw outputs as a source (source.h). The prefilter reads the objectness logit, or in YOLOv8 the
+// class logits, and a box is decoded only when suppression reaches it.
 #pragma once
 
 #include "heads/registry.h"
@@ -11,33 +11,35 @@ class HeadSource {
   using Rule = Scoring::Rule;
 
  public:
+  using Scores = HeadSource;
+
   HeadSource(Device& device, const Plan& plan, const Tensors& pred, const Options& options)
       : any_head_(plan.head),
         head_(std::visit([](const Head& head) { return head; }, plan.head)),
         views_(std::visit([&](const auto& head) { return head.view(pred); }, plan.head)),
         scoring_(std::visit([&](const auto& head) { return head.scoring(device); }, plan.head)),
         // Raw outputs have no bounds, and under a negative threshold even a logit of -inf passes.
-        gated_(scoring_.rule != Rule::kRawProduct && options.score_threshold >= 0.0f) {
+        prefiltered_(scoring_.rule != Rule::kRawProduct && options.score_threshold >= 0.0f) {
     for (int level = 0; level < head_.level_count; ++level) flat_[level] = views_.is_flat(head_, level);
   }
 
   YF_SHARED int32_t boxes() const { return head_.boxes; }
   YF_SHARED int32_t classes() const { return head_.num_classes; }
 
-  YF_INLINE bool gate_is_classes() const { return scoring_.rule == Rule::kClassLogits; }
-  YF_INLINE Floats score_of_gate(Floats logits) const { return sigmoid(logits); }
+  YF_INLINE bool prefilters_classes() const { return scoring_.rule == Rule::kClassLogits; }
+  YF_INLINE Floats activation(Floats logits) const { return sigmoid(logits); }
 
-  // The logit of the bar, less a margin for the rounding on both sides.
-  YF_INLINE float gate_bar(float bar) const {
-    const float p = clamp(bar, 0.0f, 1.0f) * (1.0f - 2e-6f);
+  // The logit of the threshold, less a margin for the rounding on both sides.
+  YF_INLINE float raw_threshold(float threshold) const {
+    const float p = clamp(threshold, 0.0f, 1.0f) * (1.0f - 2e-6f);
     return log(p / (1.0f - p)) - 1e-4f;
   }
 
-  YF_INLINE Gate gate(int64_t image, int32_t box) const {
+  YF_INLINE RawValues raw_values(int64_t image, int32_t box) const {
     const Place place = place_of(image, box);
-    const Cursor at = views_.at(head_, gate_is_classes() ? Part::kClasses : Part::kObjectness, place);
-    if (!gated_ || gate_is_classes()) {
-      return {at.data, at.offset, at.step, at.channel, gated_ ? classes() : 0, boxes() - box};
+    const Cursor at = views_.at(head_, prefilters_classes() ? Part::kClasses : Part::kObjectness, place);
+    if (!prefiltered_ || prefilters_classes()) {
+      return {at.data, at.offset, at.step, at.channel, prefiltered_ ? classes() : 0, boxes() - box};
     }
     const Level& level = head_.levels[place.level];
     const int32_t rows = flat_[place.level] ? level.rows - place.row : 1;
@@ -45,24 +47,24 @@ class HeadSource {
   }
 
   YF_INLINE bool classes_stand_alone() const {
-    return gated_ && (scoring_.rule == Rule::kClassLogits || scoring_.rule == Rule::kLogistic);
+    return prefiltered_ && (scoring_.rule == Rule::kClassLogits || scoring_.rule == Rule::kLogistic);
   }
 
-  YF_INLINE Gate class_outputs(int64_t image, int32_t box) const {
+  YF_INLINE RawValues class_outputs(int64_t image, int32_t box) const {
     const Cursor at = views_.at(head_, Part::kClasses, place_of(image, box));
     return {at.data, at.offset, at.step, at.channel, classes(), 1};
   }
 
   template <class Sink>
-  YF_INLINE void rate(int64_t image, int32_t box, bool multi_label, Sink& sink) const {
+  YF_INLINE void score_box(int64_t image, int32_t box, bool multi_label, Sink& sink) const {
     const Place place = place_of(image, box);
     const Cursor at = views_.at(head_, Part::kClasses, place);
     const ClassRow row{at.data, at.offset, at.channel, classes()};
     const int32_t id = box * classes();
     if (scoring_.rule == Rule::kRawProduct) return score_raw(place, row, box, multi_label, sink);
 
-    const float objectness = gate_is_classes() ? 1.0f : sigmoid(raw_objectness(place));
-    if (!(objectness > sink.bar(id))) return;
+    const float objectness = prefilters_classes() ? 1.0f : sigmoid(raw_objectness(place));
+    if (!(objectness > sink.threshold(id))) return;
     if (scoring_.rule == Rule::kObjectnessOnly) return offer_one(sink, objectness, id);
     if (scoring_.rule == Rule::kTree) {
       const Tree tree(scoring_.tree, row);
@@ -72,10 +74,10 @@ class HeadSource {
     if (scoring_.rule == Rule::kSoftmax) {
       const HeldRow held(row);
       const Softmax softmax(held);
-      return rate_classes(
+      return score_classes(
           held, box, multi_label, [&](Floats z) { return objectness * softmax(z); }, sink);
     }
-    rate_classes(
+    score_classes(
         row, box, multi_label, [=](Floats z) { return objectness * sigmoid(z); }, sink);
   }
 
@@ -91,7 +93,7 @@ class HeadSource {
   static constexpr int kBoxesAhead = 2;  // a box is up to 64 cache lines
 
   YF_INLINE void prefetch_classes(int64_t image, int32_t box) const {
-    if (gate_is_classes() || !gated_ || fits_cache()) return;
+    if (prefilters_classes() || !prefiltered_ || fits_cache()) return;
     views_.at(head_, Part::kClasses, place_of(image, box)).prefetch(1, min(classes(), 128));
   }
 
@@ -122,7 +124,7 @@ class HeadSource {
                            Sink& sink) const {
     const float confidence = raw_objectness(place);
     if (multi_label)
-      return rate_classes(
+      return score_classes(
           row, box, true, [=](Floats p) { return confidence * p; }, sink);
     for (Place rival = place; ++rival.anchor < head_.levels[0].anchors;) {
       if (raw_objectness(rival) > confidence) return;
@@ -138,7 +140,7 @@ class HeadSource {
   Head head_;
   Views views_;
   Scoring scoring_;
-  bool gated_;
+  bool prefiltered_;
   bool flat_[kMaxLevels] = {};
 };
 

@@ -1,17 +1,20 @@
 // A source is where candidates come from: scores as they are (here), or a head's outputs (head_source.h).
 //
-// A box is rated only if one of its gate values, which are read raw, is above gate_bar(). That test is all
-// that most of the input ever meets. Rating offers candidates to a sink, which has
-//   bar(id)                      the score that a candidate with this id or a later one must beat
-//   offer(scores, passing, ids)  a candidate a lane
+// A prefilter compares a box's raw values with raw_threshold(), and the box is scored only if one is above.
+// That comparison is all that most of the input ever meets. Scoring offers candidates to a sink, which has
+//   threshold(id)                the score that a candidate with this id or a later one must beat
+//   offer(scores, passing, ids)  a candidate per lane
+//
+// A source for rotated boxes derives from one of these, and replaces box(). The filter reads no box, so it is
+// compiled only for the base, which `Scores` names.
 #pragma once
 
 #include "nms/decisions.h"
 
 namespace yf::nms {
 
-// The gate values of `count` consecutive boxes. With no channels, all of them are rated.
-struct Gate {
+// What the prefilter reads of `count` consecutive boxes. With no channels, all of them are scored.
+struct RawValues {
   Data data;
   int64_t offset, box_stride, channel_stride;
   int32_t channels, count;
@@ -70,21 +73,21 @@ YF_INLINE Ints ids_from(int32_t first, Mask passing) { return first + select(pas
 
 template <class Sink>
 YF_INLINE void offer_one(Sink& sink, float score, int32_t id) {
-  if (score > sink.bar(id)) sink.offer(splat(score), first_lanes(1), splat(id));
+  if (score > sink.threshold(id)) sink.offer(splat(score), first_lanes(1), splat(id));
 }
 
 // Offers a box under its best class, or under every class.
 template <class Row, class Score, class Sink>
-YF_INLINE void rate_classes(const Row& row, int32_t box, bool multi_label, const Score& score, Sink& sink) {
+YF_INLINE void score_classes(const Row& row, int32_t box, bool multi_label, const Score& score, Sink& sink) {
   const int32_t id = box * row.classes;
   if (!multi_label) {
-    const BestClass best = best_class(row, sink.bar(id), score);
+    const BestClass best = best_class(row, sink.threshold(id), score);
     if (best.label != INT32_MAX) offer_one(sink, best.value, id + best.label);
     return;
   }
   for (int64_t first = 0; first < row.classes; first += kLanes) {
     const Floats scores = score(row.at(first));
-    const Mask passing = row.from(first) & (scores > sink.bar(id));
+    const Mask passing = row.from(first) & (scores > sink.threshold(id));
     if (any(passing)) sink.offer(scores, passing, ids_from(id + first, passing));
   }
 }
@@ -92,46 +95,65 @@ YF_INLINE void rate_classes(const Row& row, int32_t box, bool multi_label, const
 // boxes [N, A, 4] and scores [N, A, C]
 class ScoreSource {
  public:
+  using Scores = ScoreSource;
+
   ScoreSource(const Tensor& boxes, const Tensor& scores) : boxes_(boxes), scores_(scores) {}
 
   YF_SHARED int32_t boxes() const { return scores_.size[1]; }
   YF_SHARED int32_t classes() const { return scores_.size[2]; }
 
-  // Whether the gate is the class outputs, and each has the score score_of_gate() whatever the rest hold.
-  YF_INLINE bool gate_is_classes() const { return true; }
-  YF_INLINE Floats score_of_gate(Floats raw) const { return raw; }
-  YF_INLINE float gate_bar(float bar) const { return bar; }
+  // Whether the raw values are the class outputs, each with the score activation() whatever the rest hold.
+  YF_INLINE bool prefilters_classes() const { return true; }
+  YF_INLINE Floats activation(Floats raw) const { return raw; }
+  YF_INLINE float raw_threshold(float threshold) const { return threshold; }
 
-  YF_INLINE Gate gate(int64_t image, int32_t box) const {
+  YF_INLINE RawValues raw_values(int64_t image, int32_t box) const {
     const int64_t* stride = scores_.stride;
     return {scores_.data, image * stride[0] + box * stride[1], stride[1], stride[2], classes(),
             boxes() - box};
   }
 
-  // Whether a score is score_of_gate() of one class output, times that of the gate if that is something else.
+  // Whether a score is activation() of one class output, times that of the raw value if that is not one.
   YF_INLINE bool classes_stand_alone() const { return true; }
-  YF_INLINE Gate class_outputs(int64_t image, int32_t box) const { return gate(image, box); }
+  YF_INLINE RawValues class_outputs(int64_t image, int32_t box) const { return raw_values(image, box); }
 
   template <class Sink>
-  YF_INLINE void rate(int64_t image, int32_t box, bool multi_label, Sink& sink) const {
-    const ClassRow row{scores_.data, gate(image, box).offset, scores_.stride[2], classes()};
-    rate_classes(
+  YF_INLINE void score_box(int64_t image, int32_t box, bool multi_label, Sink& sink) const {
+    const ClassRow row{scores_.data, raw_values(image, box).offset, scores_.stride[2], classes()};
+    score_classes(
         row, box, multi_label, [](Floats raw) { return raw; }, sink);
   }
 
-  YF_INLINE Box box(int64_t image, int32_t index) const {
-    return read_box(boxes_.data, image * boxes_.stride[0] + index * boxes_.stride[1], boxes_.stride[2]);
-  }
+  YF_INLINE Box box(int64_t image, int32_t index) const { return read<Box>(image, index); }
 
-  // Hints for a CPU. The gate has read the classes already.
+  // Hints for a CPU. The prefilter has read the classes already.
   static constexpr int kBoxesAhead = 64;
   YF_INLINE void prefetch_classes(int64_t, int32_t) const {}
   YF_INLINE void prefetch_box(int64_t image, int32_t index) const {
     prefetch(boxes_.data, image * boxes_.stride[0] + index * boxes_.stride[1], 1, 1);
   }
 
+ protected:
+  template <class AnyBox>
+  YF_INLINE AnyBox read(int64_t image, int32_t index) const {
+    return read_box<AnyBox>(boxes_.data, image * boxes_.stride[0] + index * boxes_.stride[1],
+                            boxes_.stride[2]);
+  }
+
  private:
   Tensor boxes_, scores_;
 };
+
+// The same with boxes [N, A, 5].
+class RotatedScoreSource : public ScoreSource {
+ public:
+  using ScoreSource::ScoreSource;
+
+  YF_INLINE Rotated box(int64_t image, int32_t index) const { return read<Rotated>(image, index); }
+};
+
+// What a source's box() returns, Box or Rotated, decides which rules it gets and the width of the result.
+template <class Source>
+using BoxOf = decltype(std::declval<const Source&>().box(0, 0));
 
 }  // namespace yf::nms

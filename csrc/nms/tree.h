@@ -1,4 +1,4 @@
-// Rates one box of a WordTree head. Only the groups that can matter are read.
+// Scores one box of a WordTree head. Only the groups that can matter are read.
 #pragma once
 
 #include "heads/head.h"
@@ -66,7 +66,7 @@ class Tree {
       int32_t down = -1;
       for (int32_t first = is_new ? 0 : last + 1 - node.begin; first < row.classes; first += kLanes) {
         const Floats scores = above * softmax(row.at(first));
-        const Mask passing = row.from(first) & (scores > sink.bar(id));
+        const Mask passing = row.from(first) & (scores > sink.threshold(id));
         if (is_new && any(passing)) sink.offer(scores, passing, ids_from(id + node.begin + first, passing));
         for (int lane : SetLanes(passing)) down = down < 0 ? nodes_[node.begin + first + lane].child : down;
         if (down >= 0 && !is_new) break;

@@ -212,3 +212,25 @@ def test_bad_arguments():
         ops.detect([tensor.long() for tensor in pred], head, image_size=(32, 32))
     with pytest.raises(TypeError, match="head must be"):
         ops.detect(pred, YOLOv8)
+
+
+@pytest.mark.backends("cpu", "cuda", "reference")
+def test_diou_is_measured_in_fractions_of_the_image(run):
+    head, size, options = (
+        HEADS["v3"],
+        (32, 160),
+        {"overlap": "diou", "iou_threshold": 0.05, "class_agnostic": True},
+    )
+    pred = prediction(head, 1, size)
+    boxes, scores = ops.decode(pred, head)
+    normalised = reference.multiclass_nms(boxes / torch.tensor([160, 32, 160, 32]), scores, **options).indices
+    in_pixels = reference.multiclass_nms(boxes, scores, **options).indices
+    assert not torch.equal(normalised, in_pixels)
+    assert torch.equal(run(pred, head, **options).indices, normalised)
+    assert torch.equal(run(pred, head, diou_size=(1, 1), **options).indices, in_pixels)
+
+
+@pytest.mark.parametrize("detect", [ops.detect, reference.detect])
+def test_a_score_threshold_in_per_cent_is_refused(detect):
+    with pytest.raises(ValueError, match=r"score_threshold must be at most 1.*for 25%, use 0\.25"):
+        detect(prediction(HEADS["v3"], 1, (32, 32)), HEADS["v3"], score_threshold=25)

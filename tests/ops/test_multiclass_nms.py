@@ -1,6 +1,7 @@
 """``multiclass_nms`` on every backend."""
 
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -207,6 +208,48 @@ def test_empty_and_odd_sizes(check, images, count, limit):
     assert found.boxes.shape == (images, limit, 4)
 
 
+@pytest.mark.backends("cpu", "cuda", "reference")
+@pytest.mark.parametrize(
+    ("options", "diou"),
+    [
+        ({}, 7 / 13 - (9 / 269) ** 0.6),
+        ({"diou_beta": 1.0}, 7 / 13 - 9 / 269),
+        ({"diou_size": (100, 400)}, 7 / 13 - (9 / (169 + 1600)) ** 0.6),
+    ],
+)
+def test_diou_of_a_pair(run, options, diou):
+    boxes, scores = torch.tensor([[[0.0, 0, 10, 10], [3, 0, 13, 10]]]), torch.ones(1, 2, 1)
+    counts = [
+        run(boxes, scores, overlap="diou", iou_threshold=diou + step, **options).counts
+        for step in (-1e-5, 1e-5)
+    ]
+    assert counts == [1, 2]
+
+
+@pytest.mark.backends("cpu", "cuda")
+def test_diou_matches_the_reference(check):
+    boxes, scores = batch(2, 600, 3, passing=0.5)
+    found = check(boxes, scores, overlap="diou", multi_label=True, diou_size=(3, 4))
+    assert (found.counts > reference.multiclass_nms(boxes, scores, multi_label=True).counts).all()
+    boxes, scores = hostile(300, 1)
+    check(boxes[None], scores.view(1, -1, 1), overlap="diou", iou_threshold=0.1)
+
+
+def test_a_threshold_above_1_suits_logits_and_warns_of_probabilities():
+    boxes, scores = apart(2), torch.tensor([[[0.9], [0.5]]])
+    with pytest.warns(UserWarning, match="For 25%, use 0.25"):
+        ops.multiclass_nms(boxes, scores, score_threshold=25)
+    with warnings.catch_warnings(action="error"):
+        assert ops.multiclass_nms(boxes, 40 * scores, score_threshold=25).counts == 1
+        assert ops.multiclass_nms(boxes, 20 * scores, score_threshold=25).counts == 0
+
+
+def test_options_are_named_in_the_help_and_in_the_error():
+    assert "max_detections=300" in ops.multiclass_nms.__doc__
+    with pytest.raises(TypeError, match=r"'conf' is no option.*score_threshold"):
+        ops.multiclass_nms(apart(2), torch.ones(1, 2, 1), conf=0.5)
+
+
 @pytest.mark.backends("cpu")
 @pytest.mark.parametrize("name", ["coco80_640", "voc20_320", "faces_crowded"])
 def test_real_outputs(check, data_dir, name):
@@ -219,7 +262,7 @@ def test_real_outputs(check, data_dir, name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"boxes": torch.zeros(2, 5, 5)}, r"\[N, A, 4\] and \[N, A, C\]"),
+        ({"boxes": torch.zeros(2, 5, 6)}, r"\[N, A, 4\] and \[N, A, C\]"),
         ({"scores": torch.zeros(2, 3, 5)}, r"\[N, A, 4\] and \[N, A, C\]"),
         ({"scores": torch.zeros(2, 5, 0)}, "a class or more"),
         ({"scores": torch.zeros(1).expand(2, 5, 2**29)}, "an image may have"),
@@ -227,6 +270,9 @@ def test_real_outputs(check, data_dir, name):
         ({"iou_threshold": 45.0}, "iou_threshold"),
         ({"max_detections": -1}, "max_detections"),
         ({"classes": [3]}, "classes must be integers from 0 to 2"),
+        ({"overlap": "probiou"}, "'iou' or 'diou' for upright boxes"),
+        ({"overlap": "diou", "diou_beta": 0.0}, "diou_beta"),
+        ({"overlap": "diou", "diou_size": [0, 5]}, "diou_size"),
     ],
 )
 def test_bad_arguments(change, message):

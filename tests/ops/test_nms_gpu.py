@@ -96,3 +96,16 @@ def test_a_full_batch_agrees_with_the_cpu(backend, device):
     expected, tensors = ops.multiclass_nms(boxes, scores, **options), (boxes.to(device), scores.to(device))
     for _ in range(10):
         assert_equal(ops.multiclass_nms(*tensors, **options, backend=backend), expected)
+
+
+@pytest.mark.large
+@pytest.mark.backends("cuda")
+def test_a_batch_of_many_scores_goes_in_parts(backend, device):
+    """Two images have 2^25 scores, whose keys fill the scratch memory."""
+    boxes, scores = torch.zeros(5, 4096, 4), torch.zeros(5, 4096, 4096, dtype=torch.float16)
+    scores[range(5), range(10, 15), range(20, 25)] = 1
+    tensors = boxes.to(device), scores.to(device)
+    torch.cuda.reset_peak_memory_stats()
+    found = ops.multiclass_nms(*tensors, multi_label=True, max_detections=2, backend=backend)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 260 * 2**20
+    assert found.labels.tolist() == [[label, -1] for label in range(20, 25)]

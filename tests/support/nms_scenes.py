@@ -84,6 +84,21 @@ def hostile(count, seed):
     return boxes, scores.where(whole(20, count) > 0, odd[whole(len(odd), count)])
 
 
+def rotate(boxes, seed=0):
+    """xyxy boxes as ``(cx, cy, w, h, angle)``. Guesses at one object get like angles."""
+    centres, sizes = (boxes[..., :2] + boxes[..., 2:]) / 2, boxes[..., 2:] - boxes[..., :2]
+    noise = torch.randn(boxes.shape[:-1], generator=torch.Generator().manual_seed(seed))
+    angles = math.pi * (centres.sum(-1).nan_to_num(0, 0, 0) / 500).sin() + 0.1 * noise
+    return torch.cat([centres, sizes, angles[..., None]], -1)
+
+
+def assert_soft_close(found, expected):
+    """Of two results of ``soft_nms``. Scores that are equal up to rounding may come in either order."""
+    assert (found[1][:-1] >= found[1][1:]).all()
+    by_index = [(indices.sort().values, scores[indices.argsort()]) for indices, scores in (found, expected)]
+    torch.testing.assert_close(*by_index, rtol=1e-4, atol=0)
+
+
 def batch(images, count, classes, seed=0, passing=0.02):
     """``boxes [N, A, 4]`` and ``scores [N, A, C]``, of which about the share ``passing`` is above 0.25."""
     generator = torch.Generator().manual_seed(seed)

@@ -1,6 +1,5 @@
 """A detector as one ONNX file, with its decoding and NMS, that runs without this package."""
 
-import inspect
 import json
 import logging
 import warnings
@@ -13,13 +12,14 @@ from torch import Tensor, nn
 
 from yolo_fast import ops, output_files
 from yolo_fast.data.fitting import GREY
-from yolo_fast.detections import as_classes
+from yolo_fast.detections import Options, as_classes
 from yolo_fast.extras import require
 from yolo_fast.inference.folding import fold_batch_norm
 from yolo_fast.models import Network
 
 _PRODUCER = "yolo-fast export"
 _OPSET = 18
+_NOT_IN_METADATA = ("backend", "image_size", "overlap", "diou_beta", "diou_size")  # ONNX has only the IoU
 
 
 def export(network: Network, names: Sequence[str], path: str | Path, **nms_options: Any) -> Path:
@@ -29,8 +29,7 @@ def export(network: Network, names: Sequence[str], path: str | Path, **nms_optio
         raise output_files.not_ours(path)
     for package in ("onnx", "onnxscript"):
         require(package, "export", "deploy")
-    parameters = inspect.signature(ops.detect).parameters.values()
-    options = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY} | nms_options
+    options = Options._field_defaults | nms_options
     options |= {"classes": as_classes(options["classes"]), "image_size": network.image_size}
     module = _WithNms(fold_batch_norm(network).to("cpu", memory_format=torch.contiguous_format), options)  # type: ignore[call-overload]
     images = torch.zeros(2, 3, *network.image_size)
@@ -99,5 +98,5 @@ def _metadata(network: Network, names: Sequence[str], options: dict[str, Any]) -
             "Image.BILINEAR, not cv2.resize. Divide by 255, as float32 [N, 3, H, W]. image_size is (H, W). "
             "The first counts[n] rows of image n are its detections; boxes are xyxy in the input's pixels."
         ),
-        "nms": {key: value for key, value in options.items() if key not in ("backend", "image_size")},
+        "nms": {key: value for key, value in options.items() if key not in _NOT_IN_METADATA},
     }

@@ -10,7 +10,9 @@ from yolo_fast.ops.loss import yolo_loss
 from yolo_fast.ops.masks import masks
 from yolo_fast.ops.multiclass_nms import multiclass_nms
 from yolo_fast.ops.nms import batched_nms, nms
+from yolo_fast.ops.nms_rotated import nms_rotated
 from yolo_fast.ops.pack import pack_targets
+from yolo_fast.ops.soft_nms import soft_nms
 
 __all__ = [
     "assign",
@@ -23,6 +25,8 @@ __all__ = [
     "masks",
     "multiclass_nms",
     "nms",
+    "nms_rotated",
     "pack_targets",
+    "soft_nms",
     "yolo_loss",
 ]

@@ -8,29 +8,25 @@ import torch
 from torch import Tensor
 
 from yolo_fast import backends, reference
-from yolo_fast.detections import Detections, Options, as_classes
+from yolo_fast.detections import Detections, Options, documents_options, read_options
 from yolo_fast.geometry import Prediction, Shape, as_tensors, check_image_size
 from yolo_fast.heads import Head, YOLOv1, check_head
 from yolo_fast.ops import onnx_export
 from yolo_fast.ops.library import check_tensors, define_without_gradient, profiled
-from yolo_fast.ops.multiclass_nms import OPTIONS_AND_RESULT, allocate, settings, suppress
+from yolo_fast.ops.multiclass_nms import allocate, from_op_arguments, pack, schema, suppress, to_op_arguments
 from yolo_fast.ops.plan import Plan, head_of
 from yolo_fast.reference.detect import candidates
 from yolo_fast.torch_internals import is_plain
 
 
+@documents_options
 def detect(
     pred: Prediction,
     head: Head = YOLOv1(),
     *,
     image_size: Shape | None = None,
-    score_threshold: float = 0.25,
-    iou_threshold: float = 0.45,
-    max_detections: int = 300,
-    multi_label: bool = False,
-    class_agnostic: bool = False,
-    classes: Sequence[int] | Tensor | None = None,
     backend: str | None = None,
+    **options: Any,
 ) -> Detections:
     """``multiclass_nms`` of ``decode(pred, head)``, decoding only the boxes that can pass.
 
@@ -40,21 +36,21 @@ def detect(
     """
     check_head(head)
     tensors = as_tensors(pred)
-    options = Options(
-        score_threshold, iou_threshold, max_detections, multi_label, class_agnostic, as_classes(classes)
-    )
-    plain = is_plain(tensors)
+    chosen, plain = read_options(options), is_plain(tensors)
     if not plain and onnx_export.is_exporting():
-        boxes, scores = candidates(tensors, head, image_size, multi_label)
-        options.check(*scores.shape[1:])
-        return onnx_export.multiclass_nms(boxes, scores, options)
+        boxes, scores = candidates(tensors, head, image_size, chosen.multi_label)
+        chosen.check_for_head(*scores.shape[1:])
+        return onnx_export.multiclass_nms(boxes, scores, chosen)
     double = torch.float64 in [tensor.dtype for tensor in tensors]
-    if backends.runs_reference(backend, tensors[0].device, double, "detect", head.spec):
+    if backends.runs_reference(
+        backend, tensors[0].device, double, "detect", head.spec, chosen.rule(head.box_columns)
+    ):
         with profiled("detect"):
-            return reference.detect(tensors, head, image_size=image_size, **options._asdict())
+            return reference.detect(tensors, head, image_size=image_size, **options)
     size = None if image_size is None else check_image_size(image_size)
-    run = _detect if plain else _op
-    return Detections(*run(tensors, head.spec, size, *options, backend))
+    if plain:
+        return _run(tensors, head.spec, size, chosen, backend)
+    return Detections(*_op(tensors, head.spec, size, *to_op_arguments(chosen, backend)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -63,28 +59,36 @@ def _plan(spec: str, shapes: tuple[Shape, ...], image_size: Shape | None, device
     return Plan(head, head.geometry_of(shapes, image_size), device)
 
 
-def _detect(pred: Sequence[Tensor], spec: str, image_size: Shape | None, *arguments: Any) -> Detections:
-    if not pred:
-        raise ValueError("pred must hold a tensor or more")
-    options, backend, device = Options(*arguments[:-1]), arguments[-1], pred[0].device
+def _run(
+    pred: Sequence[Tensor], spec: str, image_size: Shape | None, options: Options, backend: str | None
+) -> Detections:
+    device = pred[0].device
     check_tensors("pred", pred, device)
     shapes = tuple([tensor.shape for tensor in pred])
     plan = _plan(spec, shapes, None if image_size is None else tuple(image_size), device)
-    options.check(plan.geometry.boxes, plan.head.num_classes)
-    kernels = backends.kernels(backend, device, "detect", spec)
+    head, geometry = plan.head, plan.geometry
+    options.check_for_head(geometry.boxes, head.num_classes)
+    kernels = backends.kernels(backend, device, "detect", spec, options.rule(head.box_columns))
     if kernels.name == "triton":
-        return suppress(*candidates(pred, plan.head, image_size, options.multi_label), options, "triton")
-    found = allocate(plan.geometry.batch, options.max_detections, device)
+        return suppress(*candidates(pred, head, image_size, options.multi_label), options, "triton")
+    found = allocate(geometry.batch, options.max_detections, head.box_columns, device)
     if plan.pinned:
         plan.pinned.hold()
-    kernels.run("detect", plan, pred, settings(options, plan.head.num_classes, device), found)
+    kernels.run("detect", plan, pred, pack(options, head.num_classes, device, geometry.image_size), found)
     return found
 
 
+def _detect(pred: Sequence[Tensor], spec: str, image_size: Shape | None, *arguments: Any) -> Detections:
+    if not pred:
+        raise ValueError("pred must hold a tensor or more")
+    return _run(pred, spec, image_size, *from_op_arguments(arguments))
+
+
 def _fake(pred: Sequence[Tensor], spec: str, image_size: Shape | None, *arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(allocate(pred[0].shape[0], Options(*arguments[:-1]).max_detections, pred[0].device))
+    options, _ = from_op_arguments(arguments)
+    return tuple(
+        allocate(pred[0].shape[0], options.max_detections, head_of(spec).box_columns, pred[0].device)
+    )
 
 
-_op = define_without_gradient(
-    f"detect(Tensor[] pred, str head, SymInt[]? image_size, {OPTIONS_AND_RESULT}", _detect, _fake
-)
+_op = define_without_gradient(schema("detect(Tensor[] pred, str head, SymInt[]? image_size"), _detect, _fake)

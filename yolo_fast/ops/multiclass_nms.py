@@ -1,5 +1,6 @@
 """``multiclass_nms``: a batch's score filter and NMS in one call."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,66 +8,65 @@ import torch
 from torch import Tensor
 
 from yolo_fast import backends, reference
-from yolo_fast.detections import Detections, Options, as_classes, check_batch
+from yolo_fast.detections import Detections, Options, check_batch, documents_options, read_options
+from yolo_fast.geometry import Shape
 from yolo_fast.ops import onnx_export
 from yolo_fast.ops.library import check_tensors, define_without_gradient, profiled
 from yolo_fast.ops.nms import is_double
 from yolo_fast.torch_internals import is_plain
 
-# How the schemas of multiclass_nms and detect end.
-OPTIONS_AND_RESULT = (
-    "float score_threshold, float iou_threshold, int max_detections, bool multi_label, bool class_agnostic, "
-    "int[]? classes, str? backend) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
-)
+# Saved programs call the ops by position, with `backend` after this many options. The rest have defaults.
+_BEFORE_BACKEND = Options._fields.index("overlap")
 
 
+@documents_options
 def multiclass_nms(
-    boxes: Tensor,
-    scores: Tensor,
-    *,
-    score_threshold: float = 0.25,
-    iou_threshold: float = 0.45,
-    max_detections: int = 300,
-    multi_label: bool = False,
-    class_agnostic: bool = False,
-    classes: Sequence[int] | Tensor | None = None,
-    backend: str | None = None,
+    boxes: Tensor, scores: Tensor, *, backend: str | None = None, **options: Any
 ) -> Detections:
-    """Filter ``scores [N, A, C]``, and run greedy NMS on their xyxy ``boxes [N, A, 4]``, image by image.
+    """Filter ``scores [N, A, C]``, and run greedy NMS on their boxes, image by image.
 
-    A box competes under its best class, or with ``multi_label`` under each, if that score is strictly above
-    ``score_threshold`` and the class is among ``classes``. Ties go to the lower box, then the lower class.
-    A candidate falls if a kept one of its class (of any, with ``class_agnostic``) has an IoU with it strictly
-    above ``iou_threshold``. The first ``max_detections`` that stand are returned, padded. Any strides are
-    read in place, and nothing waits for a GPU.
+    ``boxes`` are xyxy ``[N, A, 4]``, or rotated ``[N, A, 5]`` as in ``nms_rotated``. Candidates go by
+    descending score, with ties to the lower box and then the lower class. Any strides are read in place, and
+    nothing waits for a GPU.
     """
-    options = Options(
-        score_threshold, iou_threshold, max_detections, multi_label, class_agnostic, as_classes(classes)
-    )
-    check_batch(boxes, scores, options)
-    plain = is_plain((boxes, scores))
+    chosen = read_options(options)
+    check_batch(boxes, scores, chosen)
+    rule, plain = chosen.rule(boxes.shape[2]), is_plain((boxes, scores))
     if not plain and onnx_export.is_exporting():
-        return onnx_export.multiclass_nms(boxes, scores, options)
-    if backends.runs_reference(backend, boxes.device, is_double(boxes, scores), "multiclass_nms"):
+        return onnx_export.multiclass_nms(boxes, scores, chosen)
+    if backends.runs_reference(backend, boxes.device, is_double(boxes, scores), "multiclass_nms", None, rule):
         with profiled("multiclass_nms"):
-            return reference.multiclass_nms(boxes, scores, **options._asdict())
-    if plain:
-        return suppress(boxes, scores, options, backend)
-    return Detections(*_op(boxes, scores, *options, backend))
+            return reference.multiclass_nms(boxes, scores, **options)
+    if not plain:
+        return Detections(*_op(boxes, scores, *to_op_arguments(chosen, backend)))
+    found = suppress(boxes, scores, chosen, backend)
+    if chosen.score_threshold > 1 and scores.is_cpu and not found.counts.any():
+        _warn_if_probabilities(scores.detach(), chosen.score_threshold)
+    return found
+
+
+def _warn_if_probabilities(scores: Tensor, threshold: float) -> None:
+    """Logits may well have a threshold above 1, so only the scores can tell that it is a percentage."""
+    if threshold <= 100 and scores.numel() and scores.min() >= 0 and 0 < scores.max() <= 1:
+        warnings.warn(
+            f"no score can pass score_threshold={threshold:g}, since all are from 0 to 1. "
+            f"For {threshold:g}%, use {threshold / 100:g}.",
+            stacklevel=3,
+        )
 
 
 def suppress(boxes: Tensor, scores: Tensor, options: Options, backend: str | None) -> Detections:
     """Run the kernel on checked arguments."""
-    device, (batch, _, num_classes) = scores.device, scores.shape
-    found = allocate(batch, options.max_detections, device)
-    kernels = backends.kernels(backend, device, "multiclass_nms")
-    kernels.run("multiclass_nms", boxes, scores, settings(options, num_classes, device), found)
+    device, (batch, _, num_classes), columns = scores.device, scores.shape, boxes.shape[2]
+    found = allocate(batch, options.max_detections, columns, device)
+    kernels = backends.kernels(backend, device, "multiclass_nms", None, options.rule(columns))
+    kernels.run("multiclass_nms", boxes, scores, pack(options, num_classes, device), found)
     return found
 
 
-def allocate(batch: int, limit: int, device: torch.device) -> Detections:
+def allocate(batch: int, limit: int, columns: int, device: torch.device) -> Detections:
     return Detections(
-        torch.empty(batch, limit, 4, dtype=torch.float32, device=device),
+        torch.empty(batch, limit, columns, dtype=torch.float32, device=device),
         torch.empty(batch, limit, dtype=torch.float32, device=device),
         torch.empty(batch, limit, dtype=torch.int64, device=device),
         torch.empty(batch, limit, dtype=torch.int64, device=device),
@@ -74,17 +74,19 @@ def allocate(batch: int, limit: int, device: torch.device) -> Detections:
     )
 
 
-def settings(
-    options: Options, num_classes: int, device: torch.device
-) -> tuple[float, float, bool, bool, Tensor | None]:
-    """``options`` as the kernels take them, with ``classes`` as a bit a class."""
-    allowed = None if options.classes is None else _as_bits(options.classes, num_classes, device)
+def pack(
+    options: Options, num_classes: int, device: torch.device, image_size: Shape = (1, 1)
+) -> tuple[Any, ...]:
+    """``options`` as the kernels take them (csrc/bindings/nms.h), with ``classes`` as a bit per class."""
     return (
         options.score_threshold,
         options.iou_threshold,
         options.multi_label,
         options.class_agnostic,
-        allowed,
+        None if options.classes is None else _as_bits(options.classes, num_classes, device),
+        options.overlap,
+        options.diou_beta,
+        options.diou_aspect(image_size),
     )
 
 
@@ -101,17 +103,37 @@ def _as_bits(classes: Sequence[int], num_classes: int, device: torch.device) -> 
     return bits
 
 
+def to_op_arguments(options: Options, backend: str | None) -> tuple[Any, ...]:
+    return (*options[:_BEFORE_BACKEND], backend, *options[_BEFORE_BACKEND:])
+
+
+def from_op_arguments(arguments: Sequence[Any]) -> tuple[Options, str | None]:
+    return Options(*arguments[:_BEFORE_BACKEND], *arguments[_BEFORE_BACKEND + 1 :]), arguments[
+        _BEFORE_BACKEND
+    ]
+
+
+def schema(start: str) -> str:
+    """The schema of an op that begins so, takes the options and gives ``Detections``."""
+    types = {"classes": "int[]?", "diou_size": "SymInt[]?"}
+    fields = [
+        f"{types.get(name, type(default).__name__)} {name}" + f"={default!r}" * (place >= _BEFORE_BACKEND)
+        for place, (name, default) in enumerate(Options._field_defaults.items())
+    ]
+    fields.insert(_BEFORE_BACKEND, "str? backend")
+    return f"{start}, {', '.join(fields)}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+
+
 def _multiclass_nms(boxes: Tensor, scores: Tensor, *arguments: Any) -> Detections:
-    options = Options(*arguments[:-1])
+    options, backend = from_op_arguments(arguments)
     check_batch(boxes, scores, options)
     check_tensors("boxes and scores", (boxes, scores), boxes.device)
-    return suppress(boxes, scores, options, arguments[-1])
+    return suppress(boxes, scores, options, backend)
 
 
 def _fake(boxes: Tensor, scores: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(allocate(scores.shape[0], Options(*arguments[:-1]).max_detections, scores.device))
+    options, _ = from_op_arguments(arguments)
+    return tuple(allocate(scores.shape[0], options.max_detections, boxes.shape[2], scores.device))
 
 
-_op = define_without_gradient(
-    f"multiclass_nms(Tensor boxes, Tensor scores, {OPTIONS_AND_RESULT}", _multiclass_nms, _fake
-)
+_op = define_without_gradient(schema("multiclass_nms(Tensor boxes, Tensor scores"), _multiclass_nms, _fake)

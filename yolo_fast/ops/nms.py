@@ -14,8 +14,8 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, *, backend: str | N
     """The int64 indices of the boxes that greedy NMS keeps, best first, as ``torchvision.ops.nms`` gives.
 
     ``boxes [n, 4]`` are xyxy and ``scores`` is ``[n]``. Boxes are taken by descending score, ties by the
-    lower index and NaN last. A box falls if a kept one has an IoU with it strictly above ``iou_threshold``.
-    On a GPU the call waits for the length of its result.
+    lower index and NaN last. A box is suppressed if a kept one has an IoU with it strictly above
+    ``iou_threshold``. On a GPU the call waits for the length of its result.
     """
     check_list(boxes, scores, None, iou_threshold)
     device, plain = boxes.device, is_plain((boxes, scores))
@@ -44,7 +44,7 @@ def batched_nms(
         with profiled("batched_nms"):
             return reference.batched_nms(boxes, scores, idxs, iou_threshold)
     if plain:
-        return _keep(boxes, scores, _as_integers(idxs), iou_threshold, backend, device)
+        return _keep(boxes, scores, as_groups(idxs), iou_threshold, backend, device)
     return _batched_nms_op(boxes, scores, idxs, iou_threshold, backend)
 
 
@@ -52,8 +52,13 @@ def is_double(boxes: Tensor, scores: Tensor) -> bool:
     return boxes.dtype is torch.float64 or scores.dtype is torch.float64
 
 
-def _as_integers(idxs: Tensor) -> Tensor:
-    if idxs.dtype is torch.int64 or idxs.dtype is torch.int32:
+def is_plain_list(boxes: Tensor, scores: Tensor, idxs: Tensor | None) -> bool:
+    return is_plain((boxes, scores) if idxs is None else (boxes, scores, idxs))
+
+
+def as_groups(idxs: Tensor | None) -> Tensor | None:
+    """Integers that are equal exactly where ``idxs`` are."""
+    if idxs is None or idxs.dtype is torch.int64 or idxs.dtype is torch.int32:
         return idxs
     if not idxs.is_floating_point():
         return idxs.long()
@@ -80,23 +85,22 @@ def _batched_nms(
 ) -> Tensor:
     check_list(boxes, scores, idxs, iou_threshold)
     check_tensors("boxes and scores", (boxes, scores), boxes.device)
-    groups = None if idxs is None else _as_integers(idxs)
-    return _keep(boxes, scores, groups, iou_threshold, backend, boxes.device)
+    return _keep(boxes, scores, as_groups(idxs), iou_threshold, backend, boxes.device)
 
 
 def _nms(boxes: Tensor, scores: Tensor, iou_threshold: float, backend: str | None = None) -> Tensor:
     return _batched_nms(boxes, scores, None, iou_threshold, backend)
 
 
-def _fake(boxes: Tensor, *_: object) -> Tensor:
+def fake_indices(boxes: Tensor, *_: object) -> Tensor:
     return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
 
 _nms_op = define_without_gradient(
-    "nms(Tensor boxes, Tensor scores, float iou_threshold, str? backend=None) -> Tensor", _nms, _fake
+    "nms(Tensor boxes, Tensor scores, float iou_threshold, str? backend=None) -> Tensor", _nms, fake_indices
 )
 _batched_nms_op = define_without_gradient(
     "batched_nms(Tensor boxes, Tensor scores, Tensor idxs, float iou_threshold, str? backend=None) -> Tensor",
     _batched_nms,
-    _fake,
+    fake_indices,
 )

@@ -42,6 +42,8 @@ def nms(boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: float
 
 def multiclass_nms(boxes: Tensor, scores: Tensor, options: Options) -> Detections:
     """``multiclass_nms``, for any batch size. A NaN score passes no threshold."""
+    if options.rule(boxes.shape[2]):
+        raise ValueError("ONNX has NMS only for upright boxes, with overlap='iou'")
     boxes, scores = boxes.detach().float(), scores.detach().float()
     every_class = torch.arange(scores.shape[2], device=scores.device)
     scores = scores.masked_fill(~(scores > options.score_threshold), -math.inf)

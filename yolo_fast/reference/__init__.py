@@ -6,7 +6,7 @@ from yolo_fast.reference.detect import detect
 from yolo_fast.reference.encode import encode_targets
 from yolo_fast.reference.instances import flow_loss, keypoints, masks
 from yolo_fast.reference.loss import yolo_loss
-from yolo_fast.reference.nms import batched_nms, multiclass_nms, nms
+from yolo_fast.reference.nms import batched_nms, multiclass_nms, nms, nms_rotated, soft_nms
 from yolo_fast.reference.pack import pack_targets
 from yolo_fast.reference.registry import register
 
@@ -21,7 +21,9 @@ __all__ = [
     "masks",
     "multiclass_nms",
     "nms",
+    "nms_rotated",
     "pack_targets",
     "register",
+    "soft_nms",
     "yolo_loss",
 ]

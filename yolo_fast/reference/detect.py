@@ -1,37 +1,27 @@
 """Decoding followed by NMS, in plain PyTorch."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from yolo_fast.detections import Detections, Options, as_classes
+from yolo_fast.detections import Detections, read_options
 from yolo_fast.geometry import Prediction, Shape, as_tensors
 from yolo_fast.heads import Head, YOLOv1
 from yolo_fast.reference.inputs import read_prediction
-from yolo_fast.reference.nms import first_max, select
+from yolo_fast.reference.nms import select
 from yolo_fast.reference.registry import module_of
 
 
 def detect(
-    pred: Prediction,
-    head: Head = YOLOv1(),
-    *,
-    image_size: Shape | None = None,
-    score_threshold: float = 0.25,
-    iou_threshold: float = 0.45,
-    max_detections: int = 300,
-    multi_label: bool = False,
-    class_agnostic: bool = False,
-    classes: Sequence[int] | Tensor | None = None,
+    pred: Prediction, head: Head = YOLOv1(), *, image_size: Shape | None = None, **options: Any
 ) -> Detections:
     """The twin of ``ops.detect``."""
-    options = Options(
-        score_threshold, iou_threshold, max_detections, multi_label, class_agnostic, as_classes(classes)
-    )
-    boxes, scores = candidates(pred, head, image_size, multi_label)
-    options.check(*scores.shape[1:])
-    return select(boxes, scores, None if multi_label else first_max(scores), options)
+    chosen = read_options(options)
+    boxes, scores = candidates(pred, head, image_size, chosen.multi_label)
+    chosen.check_for_head(*scores.shape[1:])
+    geometry = head.geometry_of([tensor.shape for tensor in as_tensors(pred)], image_size)
+    return select(boxes, scores, chosen, geometry.image_size)
 
 
 @torch.no_grad()

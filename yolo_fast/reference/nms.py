@@ -1,47 +1,100 @@
-"""Greedy NMS in plain PyTorch."""
+"""NMS in plain PyTorch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from yolo_fast.detections import Detections, Options, as_classes, check_batch, check_list
+from yolo_fast.detections import (
+    Detections,
+    Options,
+    check_batch,
+    check_list,
+    check_overlap,
+    check_soft,
+    read_options,
+)
+from yolo_fast.reference import overlaps
 
-# IoUs are taken for a block of candidates against a block of kept boxes, so memory stays linear.
-_CANDIDATES, _KEPT = 256, 2048
+# Overlaps are taken for a block of candidates against a block of earlier boxes, so memory stays linear.
+_CANDIDATES, _EARLIER = 256, 2048
+
+_Overlap = Callable[[Tensor, Tensor], Tensor]
+_ROTATED: dict[str, _Overlap] = {"iou": overlaps.rotated_iou, "probiou": overlaps.probiou}
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """The twin of ``ops.nms``."""
     check_list(boxes, scores, None, iou_threshold)
-    return _greedy(widen(boxes), widen(scores), None, iou_threshold, len(boxes))
+    return _suppress(widen(boxes), widen(scores), None, overlaps.iou, iou_threshold, len(boxes))
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
     """The twin of ``ops.batched_nms``."""
     check_list(boxes, scores, idxs, iou_threshold)
-    return _greedy(widen(boxes), widen(scores), idxs, iou_threshold, len(boxes))
+    return _suppress(widen(boxes), widen(scores), idxs, overlaps.iou, iou_threshold, len(boxes))
 
 
-def multiclass_nms(
+def nms_rotated(
+    boxes: Tensor, scores: Tensor, iou_threshold: float, idxs: Tensor | None = None, *, overlap: str = "iou"
+) -> Tensor:
+    """The twin of ``ops.nms_rotated``."""
+    check_list(boxes, scores, idxs, iou_threshold, columns=5)
+    check_overlap(overlap, 5)
+    return _suppress(widen(boxes), widen(scores), idxs, _ROTATED[overlap], iou_threshold, len(boxes))
+
+
+def fast_nms_rotated(
     boxes: Tensor,
     scores: Tensor,
+    iou_threshold: float,
+    idxs: Tensor | None = None,
     *,
-    score_threshold: float = 0.25,
-    iou_threshold: float = 0.45,
-    max_detections: int = 300,
-    multi_label: bool = False,
-    class_agnostic: bool = False,
-    classes: Sequence[int] | Tensor | None = None,
-) -> Detections:
-    """The twin of ``ops.multiclass_nms``."""
-    options = Options(
-        score_threshold, iou_threshold, max_detections, multi_label, class_agnostic, as_classes(classes)
+    overlap: str = "probiou",
+) -> Tensor:
+    """The twin of ``fast_nms_rotated`` in ``ops/nms_rotated.py``."""
+    return _suppress(
+        widen(boxes), widen(scores), idxs, _ROTATED[overlap], iou_threshold, len(boxes), greedy=False
     )
-    check_batch(boxes, scores, options)
-    scores = widen(scores)
-    return select(widen(boxes), scores, None if multi_label else first_max(scores), options)
+
+
+def soft_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float = 0.3,
+    *,
+    method: str = "linear",
+    sigma: float = 0.5,
+    score_threshold: float = 0.001,
+    idxs: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The twin of ``ops.soft_nms``."""
+    check_list(boxes, scores, idxs, iou_threshold)
+    check_soft(method, sigma, score_threshold)
+    boxes, scores = widen(boxes), widen(scores).clone()
+    threshold = _round_down(iou_threshold if method == "linear" else 0, boxes.dtype)
+    left = torch.arange(len(scores), device=scores.device)
+    kept = [left[:0]]
+    while len(left := left[scores[left] >= score_threshold]):
+        best = left[scores[left].argmax(0, keepdim=True)]
+        kept.append(best)
+        left = left[left != best]
+        iou = overlaps.iou(boxes[best], boxes[left])
+        decays = iou > threshold if idxs is None else (iou > threshold) & (idxs[left] == idxs[best])
+        factors = 1 - iou if method == "linear" else (-(iou**2) / sigma).exp()
+        scores[left] *= factors.where(decays, 1)
+    indices = torch.cat(kept)
+    return indices, scores[indices].float()
+
+
+def multiclass_nms(boxes: Tensor, scores: Tensor, **options: Any) -> Detections:
+    """The twin of ``ops.multiclass_nms``."""
+    chosen = read_options(options)
+    check_batch(boxes, scores, chosen)
+    return select(widen(boxes), widen(scores), chosen)
 
 
 def widen(values: Tensor) -> Tensor:
@@ -54,18 +107,23 @@ def first_max(values: Tensor) -> Tensor:
     return values.masked_fill(values.isnan(), -math.inf).argmax(-1)
 
 
-def select(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: Options) -> Detections:
-    """Filter and suppress. A box competes under its class in ``labels [N, A]``, or else under every class."""
+def select(boxes: Tensor, scores: Tensor, options: Options, image_size: Sequence[int] = (1, 1)) -> Detections:
+    """Filter and suppress."""
+    check_overlap(options.overlap, boxes.shape[2])
+    overlap = _ROTATED[options.overlap] if boxes.shape[2] == 5 else overlaps.iou
+    if options.overlap == "diou":
+        overlap = partial(overlaps.diou, beta=options.diou_beta, aspect=options.diou_aspect(image_size))
+
     every_class = torch.arange(scores.shape[2], device=scores.device)
     passes = scores > options.score_threshold
-    if labels is not None:
-        passes &= labels[..., None] == every_class
+    if not options.multi_label:
+        passes &= first_max(scores)[..., None] == every_class
     if options.classes is not None:
         passes &= torch.isin(every_class, every_class.new_tensor(options.classes))
 
     shape = (len(scores), options.max_detections)
     found = Detections(
-        boxes=boxes.new_zeros((*shape, 4), dtype=torch.float32),
+        boxes=boxes.new_zeros((*shape, boxes.shape[2]), dtype=torch.float32),
         scores=boxes.new_zeros(shape, dtype=torch.float32),
         labels=every_class.new_full(shape, -1),
         indices=every_class.new_full(shape, -1),
@@ -75,44 +133,48 @@ def select(boxes: Tensor, scores: Tensor, labels: Tensor | None, options: Option
         index, label = passes[image].nonzero(as_tuple=True)
         box, score = boxes[image, index], scores[image, index, label]
         groups = None if options.class_agnostic else label
-        kept = _greedy(box, score, groups, options.iou_threshold, options.max_detections)
+        kept = _suppress(box, score, groups, overlap, options.iou_threshold, options.max_detections)
         for field, values in zip(found, (box, score, label, index), strict=False):
             field[image, : len(kept)] = values[kept]
         found.counts[image] = len(kept)
     return found
 
 
-def _greedy(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: float, limit: int) -> Tensor:
-    # An IoU is above the threshold exactly when it is above the last number of its own type that is not.
-    threshold = torch.tensor(iou_threshold, dtype=boxes.dtype)
-    if threshold.item() > iou_threshold:
-        threshold = threshold.nextafter(torch.zeros_like(threshold))
+def _round_down(threshold: float, dtype: torch.dtype) -> Tensor:
+    """An overlap is above the threshold exactly when it is above the last number of its type that is not."""
+    rounded = torch.tensor(threshold, dtype=dtype)
+    return rounded.nextafter(torch.zeros_like(rounded)) if rounded.item() > threshold else rounded
+
+
+def _suppress(
+    boxes: Tensor,
+    scores: Tensor,
+    groups: Tensor | None,
+    overlap: _Overlap,
+    iou_threshold: float,
+    limit: int,
+    greedy: bool = True,
+) -> Tensor:
+    """The first ``limit`` kept indices. If not ``greedy``, a suppressed box still suppresses others."""
+    threshold = _round_down(iou_threshold, boxes.dtype)
 
     def suppresses(first: Tensor, second: Tensor) -> Tensor:
-        overlapping = _iou(boxes[first], boxes[second]) > threshold
+        overlapping = overlap(boxes[first, None], boxes[second]) > threshold
         return overlapping if groups is None else overlapping & (groups[first, None] == groups[second])
 
     order = torch.where(scores.isnan(), math.nan, -scores).argsort(stable=True)
     kept = order[:0]
-    for block in order.split(_CANDIDATES):
+    for number, block in enumerate(order.split(_CANDIDATES)):
         if len(kept) >= limit:
             break
-        for earlier in kept.split(_KEPT):
+        if not greedy:
+            block = block[~suppresses(block, block).triu(1).any(0)]
+        for earlier in (kept if greedy else order[: number * _CANDIDATES]).split(_EARLIER):
             block = block[~suppresses(earlier, block).any(0)]
-        # A box stands unless a standing box before it suppresses it. Each round settles one more at least.
-        edges = suppresses(block, block).triu(1)
-        stands = torch.ones_like(block, dtype=torch.bool)
-        while not torch.equal(stands, settled := ~edges[stands].any(0)):
-            stands = settled
-        kept = torch.cat([kept, block[stands]])
+        # A box is kept unless a kept box before it suppresses it. Each round decides one more at least.
+        mask = suppresses(block, block).triu(1)
+        is_kept = torch.ones_like(block, dtype=torch.bool)
+        while not torch.equal(is_kept, unsuppressed := ~mask[is_kept].any(0)):
+            is_kept = unsuppressed
+        kept = torch.cat([kept, block[is_kept]])
     return kept[:limit]
-
-
-def _iou(first: Tensor, second: Tensor) -> Tensor:
-    """``[n, m]`` IoUs, rounded step by step as in torchvision's CPU kernel."""
-    ax1, ay1, ax2, ay2 = first.T[:, :, None]
-    bx1, by1, bx2, by2 = second.T.contiguous()
-    width = (torch.minimum(ax2, bx2) - torch.maximum(ax1, bx1)).clamp(min=0)
-    height = (torch.minimum(ay2, by2) - torch.maximum(ay1, by1)).clamp(min=0)
-    intersection = width * height
-    return intersection / ((ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1) - intersection)

@@ -1,9 +1,11 @@
 // multiclass_nms and detect: shortlist each image's best candidates, and suppress among them until the cap is
-// reached. If a shortlist runs out first, the image is scanned again for a longer one.
+// reached. If a shortlist runs out first, the image is scanned again for a longer one. Filtering, sorting,
+// decoding and suppressing are one task per image, so that most candidates are never sorted or decoded.
 #include <atomic>
 #include <numeric>
 
 #include "nms/cpu/kept.h"
+#include "nms/cpu/kept_shapes.h"
 #include "nms/cpu/scan.h"
 #include "nms/head_source.h"
 
@@ -13,15 +15,16 @@ namespace {
 constexpr int64_t kLeastShortlist = 4096, kShortlistGrowth = 8;
 constexpr int64_t kScoresWorthAThread = 1 << 17;
 
-template <class Source>
+template <class Source, class Rule>
 class Image {
  public:
-  Image(const Source& source, int64_t image, const Options& options, const Detections& found)
+  Image(const Source& source, const Rule& rule, int64_t image, const Options& options,
+        const Detections& found)
       : source_(source),
         image_(image),
         found_(found),
         grouped_(!options.class_agnostic && source.classes() > 1),
-        kept_(Context{}, options.iou_threshold, grouped_,
+        kept_(Context{}, rule, grouped_,
               min(int64_t{found.limit},
                   int64_t{source.boxes()} * (options.multi_label ? source.classes() : 1))) {}
 
@@ -49,7 +52,8 @@ class Image {
   void finish() {
     found_.counts[image_] = count_;
     const Detections found = found_;
-    for (int32_t place = count_; place < found.limit; ++place) write_padding(found, image_, place);
+    for (int32_t place = count_; place < found.limit; ++place)
+      write_padding<InputOf<Rule>>(found, image_, place);
   }
 
  private:
@@ -89,8 +93,9 @@ class Image {
   uint32_t classes_ = source_.classes();
   bool grouped_;
   int32_t count_ = 0;
-  Block block_;
-  Kept kept_;
+  using KeptBoxes = std::conditional_t<std::is_same_v<Rule, IouRule>, Kept, KeptShapes<Rule>>;
+  typename KeptBoxes::Candidates block_;
+  KeptBoxes kept_;
 };
 
 template <class Source>
@@ -102,18 +107,20 @@ void post_process(const Context& context, const Source& source, const Options& o
 
   const auto shortlist = [&](int64_t image, int64_t begin, int64_t end, int64_t length, Key from) {
     Shortlist list(options, source.classes(), length, from);
-    Scan(source, image, options.multi_label, list).run(begin, end);
+    Scan<typename Source::Scores>(source, image, options.multi_label, list).run(begin, end);
     return list;
   };
   const auto finish = [&](int64_t i, Shortlist list) {
-    Image image(source, i, options, found);
-    image.suppress(list.keys(), list.size());
-    for (int64_t length = capacity; !image.is_full() && list.cut() != kHighestKey;) {
-      length = min(scores, length * kShortlistGrowth);
-      list = shortlist(i, 0, boxes, length, list.cut());
+    with_rule<BoxOf<Source>>(options.rule, [&](const auto& rule) {
+      Image image(source, rule, i, options, found);
       image.suppress(list.keys(), list.size());
-    }
-    image.finish();
+      for (int64_t length = capacity; !image.is_full() && list.cut() != kHighestKey;) {
+        length = min(scores, length * kShortlistGrowth);
+        list = shortlist(i, 0, boxes, length, list.cut());
+        image.suppress(list.keys(), list.size());
+      }
+      image.finish();
+    });
   };
 
   // A small batch is cut into parts that the threads share evenly. The result does not depend on the cut.
@@ -140,6 +147,7 @@ void post_process(const Context& context, const Source& source, const Options& o
 
 void multiclass(const Context& context, const Tensor& boxes, const Tensor& scores, const Options& options,
                 const Detections& found) {
+  if (is_rotated(boxes)) return post_process(context, RotatedScoreSource(boxes, scores), options, found);
   post_process(context, ScoreSource(boxes, scores), options, found);
 }
 

@@ -1,7 +1,9 @@
-// Candidates, one a lane, and how far off a box that suppresses one of them can be.
+// Candidates, one per lane.
 #pragma once
 
-#include "nms/decisions.h"
+#include <utility>
+
+#include "nms/rules.h"
 
 namespace yf::nms {
 
@@ -17,13 +19,40 @@ YF_INLINE void set_lane(V& vector, int lane, T value) {
   memcpy(reinterpret_cast<T*>(&vector) + lane, &value, sizeof value);
 }
 
-YF_INLINE void set_lane(Corners<Floats>& boxes, int lane, const Box& box) {
-  set_lane(boxes.x1, lane, box.x1), set_lane(boxes.y1, lane, box.y1);
-  set_lane(boxes.x2, lane, box.x2), set_lane(boxes.y2, lane, box.y2);
+// Corners, and the other structs of boxes, are templates on the one type of all their fields.
+template <template <class> class Fields>
+using FieldNumbers = std::make_index_sequence<sizeof(Fields<float>) / sizeof(float)>;
+
+// The k-th float of such a struct, or of one of vectors.
+template <class Struct>
+YF_INLINE float float_at(const Struct& fields, size_t k) {
+  float value;
+  memcpy(&value, reinterpret_cast<const float*>(&fields) + k, sizeof value);
+  return value;
 }
 
-YF_INLINE Corners<Floats> spread(const Box& box) {
-  return {splat(box.x1), splat(box.y1), splat(box.x2), splat(box.y2)};
+// {field(0), field(1), ...}
+template <class Result, size_t... k, class Field>
+YF_INLINE Result from_fields(std::index_sequence<k...>, Field field) {
+  return {field(k)...};
+}
+
+template <template <class> class Fields>
+YF_INLINE void set_lane(Fields<Floats>& many, int lane, const Fields<float>& one) {
+  for (size_t k = 0; k < FieldNumbers<Fields>::size(); ++k)
+    set_lane(many, k * kLanes + lane, float_at(one, k));
+}
+
+template <template <class> class Fields>
+YF_INLINE Fields<float> lane_of(const Fields<Floats>& many, int lane) {
+  return from_fields<Fields<float>>(FieldNumbers<Fields>{},
+                                    [&](size_t k) { return float_at(many, k * kLanes + lane); });
+}
+
+template <template <class> class Fields>
+YF_INLINE Fields<Floats> spread(const Fields<float>& one) {
+  return from_fields<Fields<Floats>>(FieldNumbers<Fields>{},
+                                     [&](size_t k) { return splat(float_at(one, k)); });
 }
 
 struct Boxes {
@@ -35,13 +64,13 @@ struct Boxes {
   }
 
   // The lanes whose box suppresses, or is suppressed by, this one.
-  YF_INLINE static uint32_t clashes(const Corners<Floats>& corners, Ints groups, const Box& box,
-                                    int32_t group, float threshold) {
-    return lane_bits(suppresses(corners, spread(box), threshold) & (groups == group));
+  YF_INLINE static uint32_t overlapping(const Corners<Floats>& corners, Ints groups, const Box& box,
+                                        int32_t group, float threshold) {
+    return lane_bits(iou_exceeds(corners, spread(box), threshold) & (groups == group));
   }
 
-  YF_INLINE uint32_t clashes(const Box& box, int32_t group, float threshold) const {
-    return clashes(corners, groups, box, group, threshold);
+  YF_INLINE uint32_t overlapping(const Box& box, int32_t group, float threshold) const {
+    return overlapping(corners, groups, box, group, threshold);
   }
 };
 
@@ -61,12 +90,5 @@ struct Block {
   YF_INLINE int32_t group(uint32_t i) const { return parts[i / kLanes].groups[i % kLanes]; }
   YF_INLINE uint64_t all() const { return size == kSize ? ~uint64_t{0} : (uint64_t{1} << size) - 1; }
 };
-
-// For an IoU above t, two boxes must share more than t of either one's width, height and area. The float32
-// IoU is near enough to the true one for that to hold with this t, which is a little lower, or below 0 if
-// the area is so small that it loses bits. Rounding is monotone, so bounds computed from it hold too.
-YF_INLINE Floats least_share(const Corners<Floats>& boxes, float threshold) {
-  return select(area(boxes) < 0x1p-100f, 0.0f, splat(threshold)) - 1e-5f;
-}
 
 }  // namespace yf::nms

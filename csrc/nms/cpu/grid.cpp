@@ -95,7 +95,7 @@ void Grid::insert(const Block& block, uint64_t chosen) {
     const Boxes& boxes = block.parts[first / kLanes];
     const Corners<Floats>& corners = boxes.corners;
     const Floats width = corners.x2 - corners.x1, height = corners.y2 - corners.y1, size = area(corners);
-    const Mask wanted = can_clash(corners, threshold_) & lanes_of(chosen >> first);
+    const Mask wanted = can_overlap(corners, threshold_) & lanes_of(chosen >> first);
     const Ints numbers = level_of(corners);
     for (uint32_t left = lane_bits(wanted); left;) {
       const int number = numbers[lowest_bit(left)];
@@ -130,7 +130,7 @@ class Grid::Search {
   uint64_t run() {
     for (int first = 0; first < block_.size; first += kLanes) plan(first);
     test_listed();
-    return fallen_;
+    return suppressed_;
   }
 
  private:
@@ -142,7 +142,7 @@ class Grid::Search {
     const Floats width = corners.x2 - corners.x1, height = corners.y2 - corners.y1, size = area(corners);
     const Floats share = least_share(corners, grid_.threshold_), reach = 1.0f - share;
     const Floats ratio = 1.0f / max(share, 0.0f);
-    const Mask valid = first_lanes(block_.size - first) & can_clash(corners, grid_.threshold_);
+    const Mask valid = first_lanes(block_.size - first) & can_overlap(corners, grid_.threshold_);
 
     for (uint32_t left = grid_.occupied_levels_; left; left &= left - 1) {
       const Level& level = grid_.levels_[lowest_bit(left)];
@@ -179,8 +179,8 @@ class Grid::Search {
   }
 
   YF_INLINE bool chunk_suppresses(uint32_t chunk, uint32_t i) const {
-    return Boxes::clashes(grid_.chunks_[chunk], grid_.groups_of(chunk), block_.box(i), block_.group(i),
-                          grid_.threshold_);
+    return Boxes::overlapping(grid_.chunks_[chunk], grid_.groups_of(chunk), block_.box(i), block_.group(i),
+                              grid_.threshold_);
   }
 
   YF_INLINE bool bucket_suppresses(uint32_t chunk, uint32_t i) const {
@@ -190,23 +190,24 @@ class Grid::Search {
   }
 
   __attribute__((noinline)) void test_listed() {
-    uint64_t fallen = 0;
+    uint64_t suppressed = 0;
     const bool prefetches = grid_.outgrows_cache();
     for (int k = 0; k < count_ && prefetches; ++k) {
       if (const uint32_t older = grid_.links_[listed_[k].bucket].older) grid_.prefetch_chunk(older);
     }
     for (int k = 0; k < count_; ++k) {
       if (prefetches) grid_.prefetch_chunk(listed_[min(k + 24, count_ - 1)].bucket);  // if it was dropped
-      fallen |= uint64_t{bucket_suppresses(listed_[k].bucket, listed_[k].candidate)} << listed_[k].candidate;
+      suppressed |= uint64_t{bucket_suppresses(listed_[k].bucket, listed_[k].candidate)}
+                    << listed_[k].candidate;
     }
-    fallen_ |= fallen;
+    suppressed_ |= suppressed;
     count_ = 0;
   }
 
   // Beside much smaller boxes, the cells can outnumber the chunks.
   __attribute__((noinline)) void test_window(uint32_t i, const Window& window, int lane) {
     const uint32_t columns = window.more_columns[lane] + 1, rows = window.more_rows[lane] + 1;
-    bool hit = fallen_ >> i & 1;
+    bool hit = suppressed_ >> i & 1;
     if (uint64_t{columns} * rows > grid_.chunk_count_) {
       for (uint32_t chunk = 0; chunk < grid_.chunk_count_ && !hit; ++chunk) hit = chunk_suppresses(chunk, i);
     } else {
@@ -216,18 +217,18 @@ class Grid::Search {
         }
       }
     }
-    fallen_ |= uint64_t{hit} << i;
+    suppressed_ |= uint64_t{hit} << i;
   }
 
   const Grid& grid_;
   const Block& block_;
-  uint64_t fallen_ = 0;
+  uint64_t suppressed_ = 0;
   int count_ = 0;
   struct {
     uint32_t bucket, candidate;
   } listed_[kMostListed];
 };
 
-uint64_t Grid::fallen(const Block& block) const { return Search(*this, block).run(); }
+uint64_t Grid::suppressed(const Block& block) const { return Search(*this, block).run(); }
 
 }  // namespace yf::nms

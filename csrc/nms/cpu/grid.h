@@ -23,7 +23,7 @@ class Grid {
   void insert(const Block& block, uint64_t chosen);
 
   // Those of the block that a box in here suppresses.
-  uint64_t fallen(const Block& block) const;
+  uint64_t suppressed(const Block& block) const;
 
   // Starts to fetch the buckets where these boxes would live.
   void prefetch(const Boxes& boxes) const;

@@ -30,11 +30,8 @@ YF_INLINE uint32_t Kept::feed_lanes(const Boxes& boxes, uint32_t alive) {
   const Floats areas = area(corners);
   const float threshold = threshold_;
 
-  // For an IoU above t, two boxes must still meet when each has lost t / (1 + t) of its size on every side.
-  const Floats share = least_share(corners, threshold), margin = share / (1.0f + share);
-  const Floats across = margin * (corners.x2 - corners.x1), down = margin * (corners.y2 - corners.y1);
-  const Words low = rough(corners.x1 + across, corners.y1 + down);
-  const Words high = rough(corners.x2 - across, corners.y2 - down) | kGuards;
+  const Corners<Floats> middle = core(corners, threshold);
+  const Words low = rough(middle.x1, middle.y1), high = rough(middle.x2, middle.y2) | kGuards;
   const Entry* suspects[kLongestList + Block::kSize];
   size_t count = 0;
 #pragma GCC unroll 4
@@ -44,23 +41,23 @@ YF_INLINE uint32_t Kept::feed_lanes(const Boxes& boxes, uint32_t alive) {
     suspects[count] = &entry;
     count += any_zero(apart | (Words)(boxes.groups ^ entry.group));
   }
-  Mask fallen{};
+  Mask suppressed{};
   for (size_t i = 0; i < count; ++i) {
     const Entry& entry = *suspects[i];
-    fallen |= suppresses(corners, areas, spread(entry.box), splat(entry.area), threshold) &
-              (boxes.groups == entry.group);
+    suppressed |= iou_exceeds(corners, areas, spread(entry.box), splat(entry.area), threshold) &
+                  (boxes.groups == entry.group);
   }
-  alive &= ~lane_bits(fallen);
+  alive &= ~lane_bits(suppressed);
 
-  // Every lane that is alive now is tested, even if it falls meanwhile, so that the tests overlap.
+  // Every lane that is alive now is tested, even if it is suppressed meanwhile, so that tests overlap.
   for (uint32_t left = alive; left; left &= left - 1) {
     const int lane = lowest_bit(left);
-    const uint32_t later = boxes.clashes(boxes.box(lane), boxes.groups[lane], threshold) & -2u << lane;
+    const uint32_t later = boxes.overlapping(boxes.box(lane), boxes.groups[lane], threshold) & -2u << lane;
     alive &= ~(later & -(alive >> lane & 1));
   }
 
   Entry* end = list_ + size_;
-  for (uint32_t left = alive & lane_bits(can_clash(corners, threshold)); left; left &= left - 1) {
+  for (uint32_t left = alive & lane_bits(can_overlap(corners, threshold)); left; left &= left - 1) {
     const int lane = lowest_bit(left);
     *end++ = {boxes.box(lane), areas[lane], boxes.groups[lane], low[lane], high[lane]};
   }
@@ -69,7 +66,7 @@ YF_INLINE uint32_t Kept::feed_lanes(const Boxes& boxes, uint32_t alive) {
 }
 
 uint64_t Kept::feed(const Block& block, int64_t coming, const Block* next) {
-  const uint64_t alive = block.all() & ~(grid_ ? grid_->fallen(block) : 0);
+  const uint64_t alive = block.all() & ~(grid_ ? grid_->suppressed(block) : 0);
   uint64_t kept = 0;
   for (int first = 0; first < block.size; first += kLanes) {
     // A few at a time, since a core drops prefetches that come in a burst.

@@ -10,9 +10,11 @@ namespace yf::nms {
 
 class Kept {
  public:
+  using Candidates = Block;
+
   // At most `capacity` boxes will be kept, and a block more.
-  Kept(const Context& context, float threshold, bool grouped, int64_t capacity)
-      : device_(context), threshold_(threshold), grouped_(grouped), capacity_(capacity) {}
+  Kept(const Context& context, const IouRule& rule, bool grouped, int64_t capacity)
+      : device_(context), threshold_(rule.threshold), grouped_(grouped), capacity_(capacity) {}
 
   // Takes the next candidates, after which about `coming` more follow, and gives those that are kept. `next`,
   // if there is one, is what the following call will take.

@@ -1,5 +1,5 @@
 // A sink (nms/source.h) that holds only the best candidates, so that a cap spares the rest from being stored
-// or sorted. When it is full it drops its worse half, and its bar rises.
+// or sorted. When it is full it drops its worse half, and its threshold rises.
 #pragma once
 
 #include <algorithm>
@@ -26,7 +26,9 @@ class Shortlist {
   Key cut() const { return cut_; }
 
   YF_INLINE bool allows(int32_t id) const { return is_allowed(options_, id, classes_); }
-  YF_INLINE float bar(int32_t id) const { return id < id_of(cut_) ? bar_before_cut_ : bar_; }
+  YF_INLINE float threshold(int32_t id) const {
+    return id < id_of(cut_) ? threshold_before_cut_ : threshold_;
+  }
 
   YF_INLINE void offer(Floats scores, Mask passing, Ints ids) {
     Key* end = keys() + size_;
@@ -65,15 +67,15 @@ class Shortlist {
   __attribute__((noinline)) void cut_at(Key cut) {
     size_ = filter_keys(keys(), keys() + size_, keys(), between(kLowestKey, cut)) - keys();
     cut_ = cut;
-    bar_ = score_of(cut);
-    bar_before_cut_ = std::nextafter(bar_, -kInfinity);  // a lower id wins a tie
+    threshold_ = score_of(cut);
+    threshold_before_cut_ = std::nextafter(threshold_, -kInfinity);  // a lower id wins a tie
   }
 
   Options options_;
   int32_t classes_;
   int64_t capacity_, size_ = 0;
   Key from_, cut_ = kHighestKey, failing_ = make_key(options_.score_threshold, 0);
-  float bar_ = options_.score_threshold, bar_before_cut_ = bar_;
+  float threshold_ = options_.score_threshold, threshold_before_cut_ = threshold_;
   std::unique_ptr<Key[]> keys_;
 };
 

@@ -9,8 +9,6 @@ constexpr int kWindow = 8;
 constexpr int kMaxBits = 11;  // so many buckets' ends still fit the first-level cache
 constexpr int kPiece = 512, kKeysWorthThreads = 1 << 16;
 
-int bit_width(uint64_t x) { return 64 - __builtin_clzll(x | 1); }
-
 // Deals `from` into `to`, and lists the buckets that hold more than a window.
 class Buckets {
  public:
@@ -54,7 +52,7 @@ class Buckets {
   uint16_t crowded_[(1 << kMaxBits) + 1];
 };
 
-void settle(const Key* dealt, Key* sorted, int64_t begin, int64_t end) {
+void place_by_counting(const Key* dealt, Key* sorted, int64_t begin, int64_t end) {
   int64_t smaller[kPiece];
   for (int64_t i = begin; i < end; ++i) {
     int64_t count = 0;
@@ -76,7 +74,7 @@ void sort_keys(Device& device, Key* keys, int64_t count) {
   device.each(buckets.crowded(), 1 + 4 * cost * count / max(buckets.crowded(), 1),
               [&](int64_t i) { buckets.refine(i); });
   device.each(ceil_div(count, kPiece), 1 + cost * kPiece,
-              [=](int64_t i) { settle(dealt, keys, i * kPiece, min(count, (i + 1) * kPiece)); });
+              [=](int64_t i) { place_by_counting(dealt, keys, i * kPiece, min(count, (i + 1) * kPiece)); });
 }
 
 Key estimate_key(const Key* keys, int64_t count, int64_t rank) {

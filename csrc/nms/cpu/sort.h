@@ -5,6 +5,8 @@
 
 namespace yf::nms {
 
+inline int bit_width(uint64_t x) { return 64 - __builtin_clzll(x | 1); }
+
 // Sorts distinct keys in place, in linear time.
 void sort_keys(Device& device, Key* keys, int64_t count);
 

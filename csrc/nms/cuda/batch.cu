@@ -1,121 +1,108 @@
-// multiclass_nms and detect in two launches: all warps filter, and then a block an image picks its best
-// candidates, sorts only those, and suppresses among them until the cap is reached.
-#include "nms/cuda/block.h"
+// multiclass_nms and detect in two launches, with no wait for the host. First all warps filter (filter.h).
+// Then a block per image selects its best candidates, sorts those, decodes their boxes, suppresses among them
+// and writes the padded result. That is one kernel because it can then stop at max_detections: most
+// candidates are never sorted, and their boxes never read.
 #include "nms/cuda/filter.h"
 #include "nms/head_source.h"
 
 namespace yf::nms {
 namespace {
 
-constexpr int kShortlist = 4096, kStep = 1024;
 constexpr int kCounterSpacing = 32;  // atomics on one cache line would queue behind each other
 
+// Every score may pass, so each needs room for a key. A batch that would need more goes in several parts.
+constexpr int64_t kMostKeyBytes = 256 << 20;
+
+// Those of the images from `first_image` on.
 struct Candidates {
-  Key* keys;  // `capacity` an image
-  int32_t* counts;
-  int64_t capacity;
-};
+  Key* keys;        // `capacity` per image
+  int32_t* counts;  // for the whole batch
+  int64_t capacity, first_image;
 
-// Lives in shared memory. All threads of the block must call pick().
-struct Shortlist {
-  Key keys[kShortlist];
-  int32_t size;
-
-  // Sorts the smallest of `all` from `from` on, at least kStep of them, into keys[0, size). Gives the key
-  // that is next, or kHighestKey.
-  YF_INLINE Key pick(const Key* all, int32_t count, Key from) {
-    Key cut = kHighestKey;
-    __syncthreads();
-    if (threadIdx.x == 0) size = 0;
-    for (int64_t first = 0; first < count; first += kStep) {
-      Key loaded[kStep / kTile];
-#pragma unroll
-      for (int k = 0; k < kStep / kTile; ++k) {
-        const int64_t at = first + k * kTile + threadIdx.x;
-        loaded[k] = at < count ? all[at] : kHighestKey;
-      }
-      __syncthreads();
-      const int32_t held = size;
-      __syncthreads();
-      if (held > kShortlist - kStep) {
-        sort_block(keys, held);
-        cut = keys[kStep];
-        if (threadIdx.x == 0) size = kStep;
-        __syncthreads();
-      }
-#pragma unroll
-      for (int k = 0; k < kStep / kTile; ++k) {
-        if (loaded[k] >= from && loaded[k] < cut) keys[atomicAdd(&size, 1)] = loaded[k];
-      }
-    }
-    __syncthreads();
-    sort_block(keys, size);
-    return cut;
-  }
+  YF_INLINE Key* keys_of(int64_t image) const { return keys + (image - first_image) * capacity; }
+  YF_INLINE int32_t* count_of(int64_t image) const { return counts + image * kCounterSpacing; }
 };
 
 template <class Source>
-__global__ void __launch_bounds__(kTile, 2)
-    suppress_images(const __grid_constant__ Source source, const Candidates candidates, const Options options,
-                    const Detections found) {
-  __shared__ Shortlist list;
-  __shared__ Tile tile;
-  const int64_t image = blockIdx.x;
-  const auto group_of = [&](int64_t label) { return options.class_agnostic ? 0 : label; };
-  const auto read_kept = [&](int64_t place) {
+__global__ void __launch_bounds__(kBlockThreads, 4)
+    filter_images(const __grid_constant__ Source source, const Candidates candidates, const Options options) {
+  __shared__ Key waiting[kBlockWarps][Appender::kCapacity], best[kBlockWarps][kLanes];
+  const uint32_t blocks_per_image = (source.boxes() + (kBlockThreads - 1u)) / kBlockThreads;
+  const int64_t image = candidates.first_image + blockIdx.x / blocks_per_image;
+  const uint32_t begin = blockIdx.x % blocks_per_image * kBlockThreads + team_index() * kLanes;
+  if (begin >= static_cast<uint32_t>(source.boxes())) return;
+  Appender sink(options, source.classes(), waiting[team_index()], candidates.keys_of(image),
+                candidates.count_of(image));
+  filter(source, image, begin, options.multi_label, best[team_index()], sink);
+}
+
+template <class Source, class Rule>
+__global__ void __launch_bounds__(kTile, 1)
+    suppress_images(const __grid_constant__ Source source, const __grid_constant__ Rule rule,
+                    const Candidates candidates, bool class_agnostic, const Detections found) {
+  using AnyBox = InputOf<Rule>;
+  constexpr int kTiles = BlockSort::kCapacity / kTile, kMostWanted = BlockSort::kCapacity * 5 / 8;
+  __shared__ SortOrTile<Rule> shared;
+  const int64_t image = candidates.first_image + blockIdx.x;
+  const auto candidate = [&](const AnyBox& box, int64_t label) {
+    return Candidate<Rule>{rule.shape(box), class_agnostic ? 0 : label};
+  };
+  const auto read_kept = [&](int32_t place) {
     const int64_t at = image * found.limit + place;
-    return Candidate{reinterpret_cast<const Box*>(found.boxes)[at], group_of(found.labels[at])};
+    return candidate(reinterpret_cast<const AnyBox*>(found.boxes)[at], found.labels[at]);
   };
 
   int32_t kept = 0;
-  for (Key from = kLowestKey; from != kHighestKey && kept < found.limit;) {
-    from = list.pick(candidates.keys + image * candidates.capacity,
-                     candidates.counts[image * kCounterSpacing], from);
-    for (int first = 0; first < list.size && kept < found.limit; first += kTile) {
-      bool alive = first + static_cast<int>(threadIdx.x) < list.size;
-      const Key key = alive ? list.keys[first + threadIdx.x] : 0;
-      const int32_t index = id_of(key) / source.classes(), label = id_of(key) % source.classes();
-      const Candidate own{alive ? source.box(image, index) : Box{}, group_of(label)};
-      alive &= !tile.falls_to(kept, read_kept, own, alive, options.iou_threshold);
-      const Tile::Verdict verdict = tile.settle(tile.threats(own, alive, options.iou_threshold), alive);
+  int wanted = min(int64_t{found.limit} * 2 + 128, int64_t{kMostWanted});
+  for (Key from = kLowestKey; from != kHighestKey && kept < found.limit; wanted = kMostWanted) {
+    const auto best =
+        shared.sorter.select(candidates.keys_of(image), *candidates.count_of(image), from, wanted);
+    from = best.next;
+    Key keys[kTiles];  // the tiles are about to take the sorter's memory
+#pragma unroll
+    for (int k = 0; k < kTiles; ++k) {
+      const int at = k * kTile + threadIdx.x;
+      keys[k] = at < best.size ? best.keys[at] : 0;
+    }
+    for (int left = best.size; left > 0 && kept < found.limit; left -= kTile) {
+      const Key key = keys[0];
+#pragma unroll
+      for (int k = 1; k < kTiles; ++k) keys[k - 1] = keys[k];
+      const int32_t index = id_of(key) / source.classes(), label = id_of(key) - index * source.classes();
+      const AnyBox box = static_cast<int>(threadIdx.x) < left ? source.box(image, index) : AnyBox{};
+      Tile<Rule> tile(shared.tile, rule, min(left, +kTile), candidate(box, label));
+      tile.suppress_by(kept, read_kept);
+      const auto verdict = tile.finish();
       if (verdict.place >= 0 && verdict.place < found.limit - kept) {
-        write_detection(found, image, kept + verdict.place, own.box, score_of(key), label, index);
+        write_detection(found, image, kept + verdict.place, box, score_of(key), label, index);
       }
       kept += min(verdict.kept, found.limit - kept);
-      __syncthreads();  // the next tile reads these detections
     }
   }
   for (int64_t place = int64_t{kept} + threadIdx.x; place < found.limit; place += kTile) {
-    write_padding(found, image, place);
+    write_padding<AnyBox>(found, image, place);
   }
   if (threadIdx.x == 0) found.counts[image] = kept;
 }
 
 template <class Source>
-__global__ void __launch_bounds__(kBlockThreads, 6)
-    filter_images(const __grid_constant__ Source source, const Candidates candidates, const Options options,
-                  int64_t batch) {
-  const int64_t task = (int64_t{blockIdx.x} * kBlockThreads + threadIdx.x) / kLanes;
-  const int64_t per_image = ceil_div(source.boxes(), kLanes), image = task / per_image;
-  if (image >= batch) return;
-  const Appender sink{options, source.classes(), candidates.keys + image * candidates.capacity,
-                      candidates.counts + image * kCounterSpacing};
-  filter(source, image, task % per_image * kLanes, sink);
-}
-
-template <class Source>
 void post_process(Device& device, const Source& source, const Options& options, const Detections& found) {
   const int64_t capacity = int64_t{source.boxes()} * (options.multi_label ? source.classes() : 1);
-  const int64_t counter_bytes = found.batch * kCounterSpacing * sizeof(int32_t);
-  if (capacity > 0 && found.batch > INT64_MAX / 16 / capacity) throw std::bad_alloc();
-  char* memory = device.scratch<char>(counter_bytes + found.batch * capacity * sizeof(Key));
-  const Candidates candidates{reinterpret_cast<Key*>(memory + counter_bytes),
-                              reinterpret_cast<int32_t*>(memory), capacity};
-  device.fill(memory, 0, counter_bytes);
-  const int64_t warps = found.batch * ceil_div(source.boxes(), kLanes);
-  device.launch(filter_images<Source>, ceil_div(warps, kBlockThreads / kLanes), kBlockThreads, source,
-                candidates, options, found.batch);
-  device.launch(suppress_images<Source>, found.batch, kTile, source, candidates, options, found);
+  const int64_t most = max(kMostKeyBytes / int64_t{sizeof(Key)} / max(capacity, int64_t{1}), int64_t{1});
+  const int64_t part = min(found.batch, most);
+  Candidates candidates{device.scratch<Key>(part * capacity),
+                        device.scratch<int32_t>(found.batch * kCounterSpacing), capacity, 0};
+  device.fill(candidates.counts, 0, found.batch * kCounterSpacing * sizeof(int32_t));
+  const typename Source::Scores& scores = source;
+  for (; candidates.first_image < found.batch; candidates.first_image += part) {
+    const int64_t images = min(part, found.batch - candidates.first_image);
+    device.launch(filter_images<typename Source::Scores>, images * ceil_div(source.boxes(), kBlockThreads),
+                  kBlockThreads, scores, candidates, options);
+    with_rule<BoxOf<Source>>(options.rule, [&](const auto& rule) {
+      device.launch(suppress_images<Source, std::decay_t<decltype(rule)>>, images, kTile, source, rule,
+                    candidates, options.class_agnostic, found);
+    });
+  }
 }
 
 }  // namespace
@@ -123,6 +110,7 @@ void post_process(Device& device, const Source& source, const Options& options, 
 void multiclass(const Context& context, const Tensor& boxes, const Tensor& scores, const Options& options,
                 const Detections& found) {
   Device device(context);
+  if (is_rotated(boxes)) return post_process(device, RotatedScoreSource(boxes, scores), options, found);
   post_process(device, ScoreSource(boxes, scores), options, found);
 }
 

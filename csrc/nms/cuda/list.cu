@@ -1,127 +1,123 @@
-// nms and batched_nms in three launches: sort runs of keys, merge them, and suppress tile by tile. The tiles
-// work at once, each against the boxes kept so far, and only their last step is taken in turn.
-#include "nms/cuda/block.h"
+// NMS on one list. Reading the boxes, testing pairs and compacting the result are one kernel, so no n x n
+// mask is ever stored. A short list is also sorted there, by one block, and takes a single launch.
+//
+// A long list is sorted first, and gets a block per tile. The tiles work at once: each tests its own pairs,
+// and then the boxes that earlier tiles keep, as these appear. Only their last step is taken in turn.
+#include "nms/cuda/tile.h"
 
 namespace yf::nms {
 namespace {
 
-constexpr int kLeastRun = 1024, kMostRun = 4096;
-
-// A chain's counters, which start at 0.
+// Both start at 0.
 struct Chain {
-  unsigned long long progress;  // tiles settled << 32 | boxes kept by them
-  int32_t tickets;
+  uint64_t progress;  // tiles finished << 32 | boxes kept by them
+  uint64_t tickets;
 };
 
-__global__ void __launch_bounds__(kTile) sort_runs(const Tensor scores, int run, Key* sorted, Chain* chain) {
-  __shared__ Key keys[kMostRun];
-  const int64_t first = int64_t{blockIdx.x} * run;
-  const int size = min(scores.size[0] - first, int64_t{run});
-  for (int i = threadIdx.x; i < size; i += kTile) {
-    keys[i] = make_key(get(scores.data, (first + i) * scores.stride[0]), first + i);
-  }
-  sort_block(keys, size);
-  for (int i = threadIdx.x; i < size; i += kTile) sorted[first + i] = keys[i];
-  if (blockIdx.x == 0 && threadIdx.x == 0) *chain = {};
+YF_INLINE uint64_t load_acquire(const uint64_t* from) {
+#ifdef __CUDA_ARCH__
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  return value;
+#else
+  return *from;
+#endif
 }
 
-// A key's rank is the number of smaller keys in all runs.
-YF_INLINE int64_t rank_of(Key key, const Key* sorted, int64_t count, int run) {
-  int64_t rank = 0;
-  for (int64_t first = 0; first < count; first += run) {
-    int below = 0;
-    for (int step = run; step > 0; step /= 2) {
-      const int next = below + step;
-      if (next <= min(count - first, int64_t{run}) && sorted[first + next - 1] < key) below = next;
-    }
-    rank += below;
-  }
-  return rank;
+YF_INLINE void store_release(uint64_t* to, uint64_t value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("st.release.gpu.u64 [%0], %1;" : : "l"(to), "l"(value) : "memory");
+#else
+  *to = value;
+#endif
 }
 
-struct List {
-  Tensor boxes, groups;  // groups has no dimensions if there are none
-  const int32_t* order;
-  Candidate* kept;
+template <class Rule>
+struct List : ListReader<Rule> {
+  bool greedy;
+  Key* sorted;
+  Candidate<Rule>* kept;
   int64_t* keep;
   Chain* chain;
-  float threshold;
 };
 
-// Another block wrote it, so it must not come from this multiprocessor's cache.
-YF_INLINE Candidate read_fresh(const volatile Candidate& from) {
-  return {{from.box.x1, from.box.y1, from.box.x2, from.box.y2}, from.group};
+constexpr int kShortList = 2 * kTile;
+
+template <class Rule>
+__global__ void __launch_bounds__(kTile, 1) suppress_tiles(const __grid_constant__ List<Rule> list) {
+  __shared__ SortOrTile<Rule> shared;
+  __shared__ uint64_t ticket, progress;
+  const int32_t count = list.scores.size[0];
+  int32_t number = 0, last = (count - 1) / kTile;
+  if (count <= kShortList) {
+    const Key* sorted = shared.sorter.sort(count, [&](int i) { return read_key(list.scores, i); });
+    for (int i = threadIdx.x; i < count; i += kTile) list.sorted[i] = sorted[i];
+  } else {
+    // Tiles are handed out in the order in which blocks start, so a block only ever waits for running ones.
+    if (threadIdx.x == 0)
+      ticket = atomicAdd(reinterpret_cast<unsigned long long*>(&list.chain->tickets), 1ull);
+    __syncthreads();
+    number = last = ticket;
+  }
+
+  for (; number <= last; ++number) {
+    const int32_t first = number * kTile, size = min(count - first, +kTile);
+    const int32_t index = static_cast<int>(threadIdx.x) < size ? id_of(list.sorted[first + threadIdx.x]) : 0;
+    const Candidate<Rule> own = list.read(index);
+    Tile<Rule> tile(shared.tile, list.rule, size, own);
+    if (count > kShortList || !list.greedy) tile.compare(list.greedy);
+    if (!list.greedy) tile.suppress_by(first, [&](int32_t k) { return list.read(id_of(list.sorted[k])); });
+
+    int32_t finished = 0, kept = 0;
+    while (finished < number) {
+      if (threadIdx.x == 0) {
+        while (static_cast<int32_t>((progress = load_acquire(&list.chain->progress)) >> 32) == finished)
+          __nanosleep(20);
+      }
+      __syncthreads();  // passes on to the whole block what that thread has acquired
+      const Candidate<Rule>* news = list.kept + kept;
+      const int32_t added = static_cast<uint32_t>(progress) - kept;
+      finished = progress >> 32, kept += added;
+      tile.suppress_by(list.greedy ? added : 0, [=](int32_t k) { return news[k]; });
+    }
+
+    const auto verdict = tile.finish();
+    if (verdict.place >= 0) {
+      list.kept[kept + verdict.place] = own;
+      list.keep[kept + verdict.place] = index;
+    }
+    __syncthreads();  // so that one thread's release covers the writes of all
+    if (threadIdx.x == 0) {
+      store_release(&list.chain->progress,
+                    uint64_t{number + 1u} << 32 | static_cast<uint32_t>(kept + verdict.kept));
+    }
+  }
 }
 
-// Tiles are handed out in the order in which blocks start, so a block only ever waits for running ones.
-__global__ void __launch_bounds__(kTile) suppress_tiles(const List list) {
-  __shared__ Tile tile;
-  __shared__ int32_t ticket;
-  __shared__ unsigned long long seen;
-  if (threadIdx.x == 0) ticket = atomicAdd(&list.chain->tickets, 1);
-  __syncthreads();
-
-  const int64_t rank = int64_t{ticket} * kTile + threadIdx.x;
-  bool alive = rank < list.boxes.size[0];
-  const int32_t index = alive ? list.order[rank] : 0;
-  Candidate own{};
-  if (alive) {
-    own.box = read_box(list.boxes.data, index * list.boxes.stride[0], list.boxes.stride[1]);
-    own.group = list.groups.dims ? read_group(list.groups, index) : 0;
-  }
-  const Tile::Threats threats = tile.threats(own, alive, list.threshold);
-
-  volatile unsigned long long* progress = &list.chain->progress;
-  int32_t settled = 0, kept = 0;
-  while (settled < ticket) {
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      while (static_cast<int32_t>((seen = *progress) >> 32) == settled) __nanosleep(20);
-      __threadfence();
-    }
-    __syncthreads();
-    const Candidate* news = list.kept + kept;
-    const int32_t count = static_cast<uint32_t>(seen) - kept;
-    settled = seen >> 32;
-    kept += count;
-    alive &= !tile.falls_to(
-        count, [=](int64_t i) { return read_fresh(news[i]); }, own, alive, list.threshold);
-  }
-
-  const Tile::Verdict verdict = tile.settle(threats, alive);
-  if (verdict.place >= 0) {
-    list.kept[kept + verdict.place] = own;
-    list.keep[kept + verdict.place] = index;
-  }
-  __threadfence();
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    __threadfence();
-    *progress = (ticket + 1ull) << 32 | static_cast<uint32_t>(kept + verdict.kept);
-  }
+template <class Rule>
+int64_t suppress(Device& device, const Tensor& boxes, const Tensor& scores, const Tensor& groups,
+                 const Rule& rule, bool greedy, int64_t* keep) {
+  const int64_t count = scores.size[0];
+  Chain* chain = device.scratch<Chain>(1);
+  const bool is_short = count <= kShortList;
+  Key* sorted = is_short ? device.scratch<Key>(count) : sort_scores(device, scores, keep, &chain->progress);
+  const List<Rule> list{{boxes, scores, groups, rule},          greedy, sorted,
+                        device.scratch<Candidate<Rule>>(count), keep,   chain};
+  device.launch(suppress_tiles<Rule>, is_short ? 1 : ceil_div(count, kTile), kTile, list);
+  return static_cast<uint32_t>(device.wait_for(&chain->progress));
 }
 
 }  // namespace
 
 int64_t keep_list(const Context& context, const Tensor& boxes, const Tensor& scores,
-                  const std::optional<Tensor>& groups, float iou_threshold, const Tensor& keep) {
-  const int64_t count = scores.size[0];
-  if (count == 0) return 0;
+                  const std::optional<Tensor>& groups, const RuleOptions& options, bool greedy,
+                  const Tensor& keep) {
+  if (scores.size[0] == 0) return 0;
   Device device(context);
-  // One allocation, since each is a call into Python.
-  char* memory = device.scratch<char>(sizeof(Chain) + count * (sizeof(Candidate) + sizeof(int32_t)));
-  auto* chain = reinterpret_cast<Chain*>(memory);
-  auto* kept = reinterpret_cast<Candidate*>(chain + 1);
-  auto* order = reinterpret_cast<int32_t*>(kept + count);
-
-  Key* sorted = keep.as<Key>();  // the keys are done with before the first index is written
-  const int run = count <= 32 * kLeastRun ? kLeastRun : kMostRun;
-  device.launch(sort_runs, ceil_div(count, run), kTile, scores, run, sorted, chain);
-  device.each(
-      count, 0, YF_TASK(int64_t i) { order[rank_of(sorted[i], sorted, count, run)] = id_of(sorted[i]); });
-  const List list{boxes, groups.value_or(Tensor{}), order, kept, keep.as<int64_t>(), chain, iou_threshold};
-  device.launch(suppress_tiles, ceil_div(count, kTile), kTile, list);
-  return static_cast<uint32_t>(device.wait_for(&chain->progress));
+  const auto run = [&](const auto& rule) {
+    return suppress(device, boxes, scores, groups.value_or(Tensor{}), rule, greedy, keep.as<int64_t>());
+  };
+  return is_rotated(boxes) ? with_rule<Rotated>(options, run) : run(IouRule{options.threshold});
 }
 
 }  // namespace yf::nms

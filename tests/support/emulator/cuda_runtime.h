@@ -181,9 +181,10 @@ struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
 
-inline uint4 __ldg(const uint4* at) {
-  if (reinterpret_cast<uintptr_t>(at) % sizeof(uint4)) __builtin_trap();
-  uint4 value;
+template <class T>
+T __ldg(const T* at) {
+  if (reinterpret_cast<uintptr_t>(at) % sizeof(T)) __builtin_trap();
+  T value;
   memcpy(&value, at, sizeof value);
   return value;
 }
@@ -192,6 +193,15 @@ inline uint4 __ldg(const uint4* at) {
 inline void __nanosleep(unsigned) { __builtin_trap(); }
 inline void __threadfence() {}
 inline void __syncthreads() { emulator::wait(emulator::block); }
+inline int __syncthreads_or(int vote) {
+  static bool votes;
+  __syncthreads();
+  votes = false;
+  __syncthreads();
+  votes |= vote != 0;
+  __syncthreads();
+  return votes;
+}
 inline void __syncwarp(unsigned mask = 0xffffffffu) { emulator::exchange(mask, 0); }
 
 template <class T>
@@ -222,6 +232,7 @@ inline unsigned __match_any_sync(unsigned mask, int value) {
 
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __clz(int bits) { return __builtin_clz(bits); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 template <class T>
@@ -231,6 +242,18 @@ T atomicAdd(T* at, T x) {
 template <class T>
 T atomicExch(T* at, T x) {
   return emulator::atomic(at, [=](T) { return x; });
+}
+template <class T>
+T atomicAnd(T* at, T x) {
+  return emulator::atomic(at, [=](T old) { return old & x; });
+}
+template <class T>
+T atomicOr(T* at, T x) {
+  return emulator::atomic(at, [=](T old) { return old | x; });
+}
+template <class T>
+T atomicMin(T* at, T x) {
+  return emulator::atomic(at, [=](T old) { return std::min(old, x); });
 }
 template <class T>
 T atomicMax(T* at, T x) {

@@ -14,20 +14,20 @@ struct Run {
   Run from(int64_t start) const { return {data, offset + start, length - start, gap}; }
 };
 
-class Sieve {
+class Prefilter {
  public:
   static constexpr int kBlock = 64, kStretch = 64 * kBlock;  // values
 
-  // Bit i says that the value at first + i is above the bar.
+  // Bit i says that the value at first + i is above the threshold.
   struct Marks {
     uint64_t bits;
     int32_t first;
   };
 
-  Sieve(DType type, float bar);
+  Prefilter(DType type, float threshold);
 
   // Each looks at the first kStretch values of a run, and gives how many entries it wrote: the blocks that
-  // hold one above the bar, in order; or the places of those values, in no order.
+  // hold one above the threshold, in order; or the places of those values, in no order.
   int mark(const Run& run, Marks* marks) const;
   int list(const Run& run, uint16_t* places) const;
 
@@ -35,8 +35,8 @@ class Sieve {
   template <class V, class T>
   uint64_t flag_blocks(const Run& run, int blocks) const;
 
-  float bar_;
-  int32_t flip_, limit_;  // a value is above the bar only if (bits ^ flip) > limit, as signed integers
+  float threshold_;
+  int32_t flip_, limit_;  // a value is above the threshold only if (bits ^ flip) > limit, as signed integers
 };
 
 }  // namespace yf::nms

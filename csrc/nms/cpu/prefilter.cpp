@@ -1,4 +1,4 @@
-#include "nms/cpu/sieve.h"
+#include "nms/cpu/prefilter.h"
 
 namespace yf::nms {
 namespace {
@@ -17,7 +17,7 @@ YF_INLINE V read(const char* from) {
 }  // namespace
 
 template <class V, class T>
-YF_INLINE uint64_t Sieve::flag_blocks(const Run& run, int blocks) const {
+YF_INLINE uint64_t Prefilter::flag_blocks(const Run& run, int blocks) const {
   constexpr int kBytes = kBlock * sizeof(T);
   const T flip = flip_, limit = limit_;
   const char* from = static_cast<const char*>(run.data.address) + run.offset * sizeof(T);
@@ -35,23 +35,23 @@ YF_INLINE uint64_t Sieve::flag_blocks(const Run& run, int blocks) const {
   return flags;
 }
 
-Sieve::Sieve(DType type, float bar) : bar_(bar) {
+Prefilter::Prefilter(DType type, float threshold) : threshold_(threshold) {
   const bool wide = type == DType::kFloat32;
-  int32_t bits = to_bits(bar + 0.0f);
+  int32_t bits = to_bits(threshold + 0.0f);
   if (type == DType::kBFloat16) bits >>= 16;
-  if (type == DType::kFloat16) bits = static_cast<int16_t>(to_float16(bar + 0.0f));
+  if (type == DType::kFloat16) bits = static_cast<int16_t>(to_float16(threshold + 0.0f));
   flip_ = bits >= 0 ? 0 : wide ? INT32_MAX : INT16_MAX;  // negative floats' bits run backwards
-  const float rounded = wide                      ? bar
+  const float rounded = wide                      ? threshold
                         : type == DType::kFloat16 ? from_float16(bits)
-                                                  : from_bits(to_bits(bar) & ~0xffff);
-  limit_ = (bits ^ flip_) - (rounded > bar);
+                                                  : from_bits(to_bits(threshold) & ~0xffff);
+  limit_ = (bits ^ flip_) - (rounded > threshold);
 }
 
-int Sieve::mark(const Run& run, Marks* marks) const {
+int Prefilter::mark(const Run& run, Marks* marks) const {
   const Data data = run.data;
   const int64_t offset = run.offset, length = run.length;
   const int whole = min(length, int64_t{kStretch}) / kBlock;
-  const float bar = bar_;
+  const float threshold = threshold_;
   uint64_t flags = data.type == DType::kFloat32 ? flag_blocks<Ints, int32_t>(run, whole)
                                                 : flag_blocks<Shorts, int16_t>(run, whole);
   int count = 0;
@@ -59,7 +59,7 @@ int Sieve::mark(const Run& run, Marks* marks) const {
     uint64_t bits = 0;
     for (int i = 0; i < size; i += kLanes) {
       const Mask inside = first_lanes(size - i);
-      bits |= uint64_t{lane_bits(inside & (load(data, offset + first + i, 1, inside) > bar))} << i;
+      bits |= uint64_t{lane_bits(inside & (load(data, offset + first + i, 1, inside) > threshold))} << i;
     }
     marks[count] = {bits, first};
     count += bits != 0;
@@ -70,7 +70,7 @@ int Sieve::mark(const Run& run, Marks* marks) const {
 }
 
 // Each round takes one bit from every block that has any left, which needs no branch.
-int Sieve::list(const Run& run, uint16_t* places) const {
+int Prefilter::list(const Run& run, uint16_t* places) const {
   Marks marks[kStretch / kBlock];
   int count = 0;
   for (int blocks = mark(run, marks), left; blocks > 0; blocks = left) {
