@@ -60,8 +60,10 @@ def test_half_an_image_is_refused(name):
         (RAMP * 2e6 - 1e6).astype(np.int32),
         (RAMP * 4095).astype(np.uint16),
         (RAMP * 300 + 29000).astype(np.uint16),
+        np.where(np.arange(48)[:, None] > 40, -9999, RAMP * 20 + 290).astype(np.float32),
+        np.where(np.arange(48 * 64).reshape(48, 64) == 999, 65535, RAMP * 4095).astype(np.uint16),
     ],
-    ids=["over 1", "kelvin", "thousands", "signed", "tiny", "no data", "int32", "wide", "12 bits", "thermal"],
+    ids=lambda pixels: f"{pixels.dtype} from {np.nanmin(pixels):g} to {np.nanmax(pixels):g}",
 )
 def test_deep_images_keep_their_contrast(pixels):
     Image.fromarray(pixels).save("a.tif")
@@ -77,6 +79,12 @@ def test_shapes_on_a_transparent_background_show(mode, greys):
     image.convert(mode).save("a.png")
     pixels = np.asarray(read_image("a.png"), int)[..., 0]
     assert np.abs(pixels[15, [15, 35]] - pixels[0, 0]).min() > 120
+
+
+def test_a_black_drawing_on_a_nearly_transparent_background_shows():
+    image = Image.new("RGBA", (64, 48), (0, 0, 0, 3))
+    image.paste((0, 0, 0, 255), (10, 10, 20, 20)), image.save("a.png")
+    assert np.ptp(np.asarray(read_image("a.png"))) > 240
 
 
 @pytest.mark.filterwarnings("error")

@@ -82,6 +82,24 @@ def test_a_held_out_list_that_finds_nothing_does_not_leave_its_images_to_trainin
         splits()
 
 
+def test_a_stated_split_without_any_image_is_refused():
+    images = yolo("train")
+    listing("val.txt", [image.replace("jpg", "png") for image in images]), os.mkdir("empty")
+    with pytest.raises(DataError, match="empty: found none of the test split's images"):
+        splits(test="empty")
+    text("data.yaml", "train: images\nval: val.txt\nnames: [a]")
+    with pytest.raises(DataError, match=r"val.txt: found none of the val split's images"):
+        splits()
+
+
+def test_a_list_and_coco_files_each_give_their_splits():
+    images = pairs("images/{}.jpg", None, range(6))
+    coco("train.json", images[:2]), coco("val.json", images[2:4]), coco("test.json", images[4:])
+    assert splits() == {"train": images[:2], "val": images[2:4], "test": images[4:]}
+    listing("test.txt", images[5:])
+    assert splits() == {"train": images[:2], "val": images[2:4], "test": images[5:]}
+
+
 def test_a_darknet_data_file_or_a_yaml_of_images_may_be_the_path():
     images = listing("data/train.txt", pairs("data/img/{}.jpg", "data/img/{}.txt"))
     text("data/obj.names", "nut\n"), text("data/obj.data", "train = data/train.txt\nnames = data/obj.names\n")

@@ -520,3 +520,14 @@ def yaml_beside_a_models_and_a_runs():
 def an_old_export_in_a_subfolder():
     text("old/data.yaml", "train: images\nnames: [bolt]\n"), pairs("old/images/{}.jpg")
     return each(yolo, "train", "val")
+
+
+@export
+def own_boxes_on_cocos_validation_images():
+    return {"all": coco("annotations/mine.json", pairs("val2017/{}.jpg"))}
+
+
+@export
+def a_label_file_left_over_from_test_jpg():
+    text("labels/test.txt", ROW)
+    return {"all": yolo()}

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from yolo_fast.data import files as disk
+from yolo_fast.data.assemble import assemble
 from yolo_fast.data.batches import Batch, BatchSpec, Source
 from yolo_fast.data.dataset import DataError, Dataset, Sample, clean_name
 from yolo_fast.data.fitting import stack
 from yolo_fast.data.images import read_picture
 from yolo_fast.data.labels import Labels
-from yolo_fast.data.load import finish
 from yolo_fast.data.samples import decode_all
 from yolo_fast.data.survey import Survey
 from yolo_fast.extras import require
@@ -43,7 +43,7 @@ def load_folders(path: str | Path, *, skip_unreadable: bool = False, quiet: bool
         ]
         for split, part in listed.items()
     }
-    return finish(path, survey, parts, labels, skip_unreadable, {})
+    return assemble(path, survey, parts, labels, skip_unreadable, {})
 
 
 class Crops(Source):

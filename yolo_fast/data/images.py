@@ -106,9 +106,10 @@ def upright(image: Image.Image) -> Image.Image:
         image = Image.fromarray(_to_bytes(np.asarray(image, dtype=np.float32)))
     elif image.has_transparency_data:
         image = image.convert("RGBA")
-        alpha = image.getchannel("A")
-        if alpha.histogram()[0] and alpha.getbbox():  # the background is the grey least like what shows
-            counts = np.array(image.convert("L").histogram(alpha))
+        alpha, luma = image.getchannel("A"), image.convert("L")
+        # A fourth channel that hides nothing of a varied picture may be infrared, and is left out.
+        if alpha.getbbox() and (alpha.histogram()[0] or np.ptp(luma.getextrema()) < 64):
+            counts = np.array(luma.histogram(alpha))  # the background is the grey least like what shows
             grey = min((255, 0, 128), key=lambda grey: counts[max(0, grey - 64) : grey + 64].sum())
             image = Image.alpha_composite(Image.new("RGBA", image.size, (grey, grey, grey)), image)
     return image if image.mode == "RGB" else image.convert("RGB")
@@ -116,8 +117,10 @@ def upright(image: Image.Image) -> Image.Image:
 
 def _to_bytes(values: np.ndarray) -> np.ndarray:
     """Values that fill a quarter of 0 to 1, 255 or 65535 keep that scale. Others are stretched."""
-    known = np.abs(values) < 1e30  # NaN and huge numbers mark missing data
-    low, high = (values[known].min(), values[known].max()) if known.any() else (0, 0)
+    known = (np.abs(values) < 1e30) & (values != -9999) & (values != -32768)  # the usual marks of no data
+    usable = values[known] if known.any() else np.zeros(1)
+    low, high = np.percentile(usable, [0.1, 99.9])  # a few hot pixels do not count
+    low, high = (low, high) if low < high else (usable.min(), usable.max())
     white = next((white for white in (1, 255, 65535) if high <= 1.05 * white), math.inf)
     if high == low or (low >= -0.05 * white and high - low >= white / 4):
         low, high = 0, white

@@ -82,7 +82,8 @@ def _images_listed(survey: Survey, texts: list[Path]) -> dict[Path, set[Path]]:
         with suppress(*() if _is_just_a_split(file) else [DataError]):  # any other file may be anything
             paths, split = _paths(file), words.parse(file.stem)[0]
             hits = sum(disk.fold(path.name) in names or path.suffix in image_suffixes() for path in paths)
-            if paths and (_is_just_a_split(file) or 2 * hits > len(paths)):
+            is_named = _is_just_a_split(file) and (hits or not survey.among_labels(file.parent))
+            if paths and (is_named or 2 * hits > len(paths)):
                 images = set(survey.find(paths, file, split, Labels("")).values())
                 lists |= {file: images} if images or split else {}
     return lists

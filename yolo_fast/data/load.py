@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from yolo_fast.data import coco, config, copies, lists, splits, voc, words, yolo
+from yolo_fast.data import coco, config, lists, splits, voc, words, yolo
 from yolo_fast.data import files as disk
-from yolo_fast.data.dataset import SPLITS, DataError, Dataset, Sample
-from yolo_fast.data.images import UNSUPPORTED
+from yolo_fast.data.assemble import assemble
+from yolo_fast.data.dataset import SPLITS, DataError, Dataset
 from yolo_fast.data.labels import Labels
 from yolo_fast.data.samples import open_samples
-from yolo_fast.data.survey import Survey, voc_tree
+from yolo_fast.data.survey import Survey
 
 Paths = str | Path | Sequence[str | Path] | None
 
@@ -39,13 +39,10 @@ def load_dataset(
     """
     path = _existing(path, Path())
     survey, file = _survey(path)
-    given = {
-        split: [
-            _existing(each, survey.root) for each in ([value] if isinstance(value, str | Path) else value)
-        ]
-        for split, value in zip(SPLITS, (train, val, test), strict=True)
-        if value
-    }
+    given: splits.Sources = {}
+    for split, value in zip(SPLITS, (train, val, test), strict=True):
+        for each in [value] if isinstance(value, str | Path) else value or []:
+            given.setdefault(split, []).append(_existing(each, survey.root))
     labels = labels if labels is None or labels in _FORMATS else _existing(labels, survey.root)
     stated, log = config.read(file, survey.root, set(given)) if file else config.NOTHING, Labels("")
     log.note("splits that are named but do not exist, dropped", *map(Path, stated.missing.values()))
@@ -59,16 +56,25 @@ def load_dataset(
     jsons = _coco_files(survey, dict(sources))
     found, *others = _read_labels(survey, stated, labels, jsons)
     found.absorb(log)
-    if found.format == "COCO" and not declared:
-        for source in [source for source in jsons if source in survey.listed and jsons[source] in SPLITS]:
-            declared.setdefault(str(jsons[source]), []).append(source)
+    if found.format == "COCO" and not stated.sources:
+        for split in set(SPLITS) - declared.keys():
+            files = [each for each in jsons if jsons[each] == split and each in survey.listed]
+            declared |= {split: files} if files else {}
+    for source, split in sources:
+        is_list = source.is_file() and source.stat().st_size > 0
+        if not survey.listed.get(source) and (split in given or (is_list and split != "test")):
+            raise DataError(
+                found.unreadable.get(source, f"{source}: found none of the {split} split's images")
+            )
     parts = splits.stated(survey, declared, given)
     closed = set(SPLITS) - set(stated.missing) if stated.sources else set()
     splits.add_by_folder(survey, parts, closed | set(given), _candidates(survey, found, others))
+    if found.format == "COCO" and len(parts) == 1 and not declared and not given:
+        parts = {"train": parts.popitem()[1]}  # one's own boxes on the images of, say, val2017
     samples = open_samples(survey, parts, found, others, fractions, quiet)
     options: dict[str, Any] = {split: list(map(survey.name, some)) for split, some in given.items()}
     options |= {"labels": survey.name(labels) if isinstance(labels, Path) else labels, "fractions": fractions}
-    return finish(path, survey, samples, found, skip_unreadable, options)
+    return assemble(path, survey, samples, found, skip_unreadable, options)
 
 
 def as_dataset(
@@ -141,84 +147,8 @@ def _candidates(survey: Survey, labels: Labels, others: list[Labels]) -> dict[Pa
     """
     known = {*labels.unreadable, *(image for each in (labels, *others) for image in each.annotations)}
     folders = {image.parent for image in labels.annotations}
-    return {
-        image: image in known
-        for image in survey.images
-        if image in known
-        or (
-            labels.format == "YOLO"
-            and (image.parent in folders or any(map(words.holds_images, survey.inside(image))))
-        )
-    }
-
-
-def finish(
-    path: Path,
-    survey: Survey,
-    parts: dict[str, list[Sample]],
-    labels: Labels,
-    skip_unreadable: bool,
-    options: dict[str, Any],
-) -> Dataset:
-    """Refuse bad files, make a validation split if there is none, and note copies and unused files."""
-    problems = list(dict.fromkeys(labels.unreadable.values()))
-    if problems and not skip_unreadable:
-        heading = f"{path} has unreadable images or labels. Mend them, or pass --skip-unreadable:"
-        more = [f"and {len(problems) - 20} more"] if problems[20:] else []
-        raise DataError("\n  ".join([heading, *problems[:20], *more]))
-    _note_unused(survey, parts, labels)
-    for split in [split for split in parts if not any(len(sample.labels) for sample in parts[split])]:
-        labels.note(
-            f"images of a {split} split without any box, dropped", *(s.path for s in parts.pop(split))
-        )
-    samples = [sample for part in parts.values() for sample in part]
-    guard, at = copies.Copies(samples), {sample.path: i for i, sample in enumerate(samples)}
-    made = "train" in parts and "val" not in parts and sum(len(s.labels) > 0 for s in parts["train"]) > 1
-    if made:
-        groups = guard.groups()
-        parts["train"], parts["val"] = splits.set_aside(
-            parts["train"], [groups[at[s.path]] for s in parts["train"]]
-        )
-    parts = {split: parts[split] for split in SPLITS if split in parts}
-    for split, other, name in (
-        ("val", "train", "training"),
-        ("test", "train", "training"),
-        ("test", "val", "val"),
-    ):
-        is_copy = guard.of([at[sample.path] for sample in parts.get(other, [])])
-        twice = [sample.path for sample in parts.get(split, []) if is_copy[at[sample.path]]]
-        labels.note(f"{split} images that are {name} images too, or copies of them", *twice)
-    notes = {reason: list(map(survey.name, files)) for reason, files in labels.notes.items()}
-    notes |= {"unreadable images or labels, dropped": problems} if problems else {}
-    dataset = Dataset(path, labels.format, labels.names, parts, notes, made, options)
-    if not parts:
-        expected = "Expected images with Pascal VOC XML, YOLO txt or COCO JSON files, or a data.yaml"
-        raise DataError(
-            "\n  ".join([f"{path}: no image with a box was found. {expected}", *dataset.remarks()])
-        )
-    return dataset
-
-
-def _note_unused(survey: Survey, parts: dict[str, list[Sample]], labels: Labels) -> None:
-    """Every image and label file that gave no sample gets a note."""
-    used = {sample.path for part in parts.values() for sample in part} | set(labels.unreadable)
-    for image in survey.images:
-        if image not in used:
-            labels.note(
-                f"images {'in no split' if image in labels.annotations else 'without labels'}, dropped", image
-            )
-    others = disk.with_suffix(survey.files.keys() - survey.images, *UNSUPPORTED)
-    labels.note("images that Pillow cannot open, dropped", *sorted(others))
-    used |= {
-        *survey.used,
-        *survey.listed,
-        *(each.source for some in labels.annotations.values() for each in some),
-    }
-    for file in disk.with_suffix(survey.files, *_FORMATS.values()):
-        if file in used or voc_tree(file) or file.name.lower().startswith(("readme", "licen")):
-            continue
-        images = survey.namesakes(file)
-        if labels.unreadable.keys().isdisjoint(images):
-            labels.note(
-                f"label files {'that were not read' if images else 'without an image'}, dropped", file
-            )
+    images = {image: True for image in survey.images if image in known}
+    for image in survey.images if labels.format == "YOLO" else ():
+        if image.parent in folders or any(map(words.holds_images, survey.inside(image))):
+            images.setdefault(image, False)
+    return images

@@ -24,11 +24,10 @@ def decode_all(images: list[Path], log: Labels, quiet: bool) -> Iterator[tuple[S
             picture = read_picture(image, copies.DECODED_SIDE, aligned=True)
         except DataError as error:
             return error
-        checksum, none = zlib.crc32(image.read_bytes()), np.zeros(0, bool)
+        checksum = zlib.crc32(image.read_bytes())
+        empty = np.zeros((0, 4)), np.zeros(0, np.int64), np.zeros(0, bool), np.zeros(0, bool)
         thumbnail = copies.thumbnail(picture, image, checksum)
-        return Sample(
-            image, picture.size, np.zeros((0, 4)), none.astype(np.int64), none, none, thumbnail, checksum
-        ), picture.turned
+        return Sample(image, picture.size, *empty, thumbnail, checksum), picture.turned
 
     with (
         ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool,
@@ -54,51 +53,41 @@ def open_samples(
     wanted = set().union(*parts.values())
     for image in set(survey.images) - wanted:  # a bad file outside the splits stops nothing
         labels.unreadable.pop(image, None)
-    images = [
-        image
-        for image in sorted(wanted, key=lambda image: image.parts)
-        if image not in labels.unreadable
-        and (
-            any(image in each.annotations for each in (labels, *others))
-            or _is_background(image, survey, labels)
-        )
-    ]
-    classes, samples, owners = (
-        {name: label for label, name in enumerate(labels.names)},
-        {},
-        dict[Path, Sample](),
-    )
+    labelled = {image for each in (labels, *others) for image in each.annotations}
+    images = [image for image in wanted if image in labelled or _is_background(image, survey, labels)]
+    images = sorted(set(images) - labels.unreadable.keys(), key=lambda image: image.parts)
+    classes = {name: label for label, name in enumerate(labels.names)}
+    samples, owners = [], dict[Path, Sample]()
     for blank, turned in decode_all(images, labels, quiet):
-        image = blank.path
-        first, *more = labels.annotations.get(image) or [Annotation(image, [])]
-        for other in [*more, *(each for kind in others for each in kind.annotations.get(image, []))]:
-            if _agree(first, other, blank.size):
-                continue
-            if other.source != first.source:
-                source = f"the {labels.format} files" if first.source == image else first.source
-                raise DataError(
-                    f"{image} is labelled differently in {source} and {other.source}: choose with --labels"
-                )
-            labels.unreadable[image] = f"{first.source}: {image.name} is labelled twice, with different boxes"
-        if first.source == image and labels.format != "YOLO":
+        annotation = _only_annotation(blank, labels, others)
+        source = annotation.source
+        if source == blank.path and labels.format != "YOLO":
             continue
-        with labels.reading(image):
-            owner = (
-                blank if first.source.suffix.lower() == ".json" else owners.setdefault(first.source, blank)
+        owner = blank if labels.format == "COCO" else owners.setdefault(source, blank)
+        if owner is not blank and not copies.Copies([owner, blank]).of([0]).all():
+            problem = f"{source} could label {owner.path} or {blank.path}: rename one"
+            labels.unreadable |= {owner.path: problem, blank.path: problem}
+        with labels.reading(blank.path):
+            annotation = annotation._replace(normalised=annotation.normalised or fractions)
+            samples.append(_with_boxes(blank, turned, annotation, classes, labels))
+    samples = [sample for sample in samples if sample.path not in labels.unreadable]
+    return {split: [s for s in samples if s.path in parts[split]] for split in SPLITS if parts.get(split)}
+
+
+def _only_annotation(blank: Sample, labels: Labels, others: list[Labels]) -> Annotation:
+    """An image's annotations must agree. Without any it gets an empty one, whose source is the image."""
+    image = blank.path
+    first, *more = labels.annotations.get(image) or [Annotation(image, [])]
+    for other in [*more, *(each for kind in others for each in kind.annotations.get(image, []))]:
+        if _agree(first, other, blank.size):
+            continue
+        if other.source != first.source:
+            source = f"the {labels.format} files" if first.source == image else first.source
+            raise DataError(
+                f"{image} is labelled differently in {source} and {other.source}: choose with --labels"
             )
-            if owner is not blank and not copies.Copies([owner, blank]).of([0]).all():
-                labels.unreadable[owner.path] = labels.unreadable[image] = (
-                    f"{first.source} could label {owner.path} or {image}: rename one"
-                )
-            samples[image] = _with_boxes(
-                blank, turned, first._replace(normalised=first.normalised or fractions), classes, labels
-            )
-    readable = [sample for image, sample in samples.items() if image not in labels.unreadable]
-    return {
-        split: [each for each in readable if each.path in parts[split]]
-        for split in SPLITS
-        if parts.get(split)
-    }
+        labels.unreadable[image] = f"{first.source}: {image.name} is labelled twice, with different boxes"
+    return first
 
 
 def _is_background(image: Path, survey: Survey, labels: Labels) -> bool:
@@ -115,13 +104,10 @@ def _pixels(annotation: Annotation, size: tuple[int, int]) -> np.ndarray:
 def _agree(a: Annotation, b: Annotation, size: tuple[int, int]) -> bool:
     """Whether two label files have the same boxes, but for what converting between formats loses."""
     if len(a.objects) != len(b.objects):
-        a, b = (
-            each._replace(objects=[x for x in each.objects if not x.difficult and not x.crowd])
-            for each in (a, b)
-        )
-    if a.source.suffix == b.source.suffix and sorted(x.name for x in a.objects) != sorted(
-        x.name for x in b.objects
-    ):
+        plain = ([item for item in each.objects if not item.difficult and not item.crowd] for each in (a, b))
+        a, b = a._replace(objects=next(plain)), b._replace(objects=next(plain))
+    names = [sorted(item.name for item in each.objects) for each in (a, b)]
+    if a.source.suffix == b.source.suffix and names[0] != names[1]:
         return False
     first, second = (np.sort(_pixels(each, size).clip(0, xyxy(size)), axis=0) for each in (a, b))
     return first.shape == second.shape and np.allclose(first, second, rtol=0, atol=2)

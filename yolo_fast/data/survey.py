@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path, PurePosixPath
 
 from yolo_fast.data import files as disk
@@ -176,6 +176,7 @@ def voc_tree(file: Path) -> Path | None:
     return next((folder.parent for folder in file.parents[:2] if folder.name.lower() == "imagesets"), None)
 
 
+@lru_cache(4096)
 def _unsplit_place(folder: Path) -> tuple[str, ...]:
     return tuple(part for part in words.place(folder) if not words.folder_splits([part]))
 

@@ -66,6 +66,7 @@ def evaluate(
     )
     count = len(dataset.names)
     with distributed.joined(detector.device, workers, quiet) as context:
+        context.remark(*([] if dataset is data else dataset.remarks()))
         evaluator = Evaluator(samples, dataset.names, detector, context, batch_size)
         found = evaluator.find(**nms_options)
     curves = score_curves(samples, found, count, (NMS_OPTIONS | nms_options)["score_threshold"])
