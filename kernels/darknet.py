@@ -28,6 +28,7 @@ from yolo_fast.kernels.claims import (
     spoil,
     winner,
 )
+from yolo_fast.kernels.encoding_checks import EMPTY_AT_MOST, highest_of, is_object
 from yolo_fast.kernels.maths import Box, divide, size_factor
 from yolo_fast.kernels.views import (
     BLOCK,
@@ -182,6 +183,17 @@ def stored_target(stored: Channels, slots: Slots, layout: Layout) -> Target:
     objectness = read(stored, 4, slots.live)
     code = read_box(stored, 0, objectness != 0)
     return Target(objectness, code, decode(code, slots, layout))
+
+
+@triton.jit
+def checked(target: Target, stored: Channels, slots: Slots, form: Form) -> Target:
+    """An encoding's target, with an objectness of NaN where a slot is not one of this head's."""
+    taken, x, y = target.objectness != 0, target.code.x, target.code.y
+    empty = slots.live & ~taken
+    misplaced = tl.maximum(read(stored, form.classes, empty), read(stored, form.classes + 4, empty))
+    fits = is_object(target.objectness, x, highest_of(stored, 5, form.classes, taken))
+    fits = tl.where(taken, fits & (x >= 0) & (y >= 0) & (x <= 1) & (y <= 1), misplaced <= EMPTY_AT_MOST)
+    return Target(tl.where(fits, target.objectness, float("nan")), target.code, target.box)
 
 
 @triton.jit

@@ -22,6 +22,7 @@ from yolo_fast.kernels.darknet import (
     Slots,
     Target,
     channels,
+    checked,
     claimed_labels,
     claimed_target,
     decode,
@@ -274,7 +275,7 @@ def _anchored_loss(
         claimed = claimed_target(claims, matched, slots, layout, form)
         target = claimed[0]
     else:
-        target = stored_target(stored, slots, layout)
+        target = checked(stored_target(stored, slots, layout), stored, slots, form)
     claimants = claimed[1] if encoded is None else None
     in_prior = live & (False if prior is None else tl.load(prior[0]) < prior[1])
 

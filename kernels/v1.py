@@ -9,6 +9,7 @@ import triton.language as tl
 from yolo_fast.geometry import Geometry, Level
 from yolo_fast.heads import YOLOv1
 from yolo_fast.kernels.claims import Claims, box_of, claim, label_of, spoil, winner
+from yolo_fast.kernels.encoding_checks import EMPTY_AT_MOST, highest_of, is_object
 from yolo_fast.kernels.maths import Box, divide, iou
 from yolo_fast.kernels.terms import Terms, Upstream, factors, new_sums, store_sums
 from yolo_fast.kernels.views import (
@@ -181,6 +182,27 @@ def _first_object(claims: Claims, cells: _Cells, form: _Form) -> tuple[Box, tl.t
 
 
 @triton.jit
+def _checked(confidence: tl.tensor, box: Box, stored: _Parts, cells: _Cells, form: _Form) -> tl.tensor:
+    """An encoding's confidences, with NaN where a cell is not one of this head's."""
+    highest_class, empty = (
+        highest_of(stored.classes, 0, form.classes, cells.live),
+        cells.live & (confidence == 0),
+    )
+    highest = highest_class
+    for number in range(form.boxes):
+        highest = tl.maximum(
+            highest, highest_of(stored.confidence, number * stored.confidence_step, 1, empty)
+        )
+        highest = tl.maximum(highest, highest_of(stored.box, number * stored.box_step, 4, empty))
+    fits = (
+        is_object(confidence, box.x, highest_class) & (box.w > 0) & (box.h > 0) & (box.w <= 2) & (box.h <= 2)
+    )
+    fits &= ((box.x >= 0) | (cells.column == 0)) & ((box.x <= 1) | (cells.column == form.columns - 1))
+    fits &= ((box.y >= 0) | (cells.row == 0)) & ((box.y <= 1) | (cells.row == form.rows - 1))
+    return tl.where(tl.where(confidence == 0, highest <= EMPTY_AT_MOST, fits), confidence, float("nan"))
+
+
+@triton.jit
 def _in_image_units(box: Box, form: _Form) -> Box:
     w, h = box.w, box.h
     if form.predicts_sqrt:
@@ -253,6 +275,7 @@ def _v1_loss(
         stored = _parts(encoded, cells, form)
         true_confidence = read(stored.confidence, 0, cells.live)
         true_box = _numbered_box(stored, 0, true_confidence != 0)
+        true_confidence = _checked(true_confidence, true_box, stored, cells, form)
     has_object = true_confidence != 0
 
     chosen, overlap = _responsible(parts, true_box, has_object, form)

@@ -91,10 +91,8 @@ def _not_rows(targets: Any, head: Head) -> Exception:
     elif isinstance(first, Tensor):
         given, cure = "a list of tensors", f"torch.cat(targets) if each is such rows, or else {pack}"
     elif isinstance(targets, Mapping):
-        given = "a dict"
-        cure = (
-            'torch.column_stack([t["batch_idx"], t["cls"], t["bboxes"]])' if "batch_idx" in targets else pack
-        )
+        stacked = 'torch.column_stack([targets["batch_idx"], targets["cls"], targets["bboxes"]])'
+        given, cure = "a dict", stacked if "batch_idx" in targets else pack
     elif isinstance(targets, list | tuple) and not targets:
         given, cure = "an empty list", f"torch.zeros(0, {len(head.columns)}) for a batch without objects"
     elif isinstance(targets, list | tuple) or hasattr(targets, "__array__"):

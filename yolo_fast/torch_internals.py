@@ -49,6 +49,30 @@ def is_plain(tensors: Iterable[Tensor]) -> bool:
     return True
 
 
+_forward_ad = torch.autograd.forward_ad
+_transform_stack = _find("_C._functorch.get_interpreter_stack")
+
+
+def in_forward_mode() -> bool:
+    """Whether a tensor may carry a tangent. The public way is to try to make a dual tensor."""
+    if hasattr(_forward_ad, "_current_level"):
+        return _forward_ad._current_level >= 0
+    try:
+        _forward_ad.make_dual(torch.zeros(()), torch.zeros(()))
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_transformed() -> bool:
+    """Whether ``torch.func`` differentiates or maps this call, or forward-mode differentiation is on."""
+    if torch.compiler.is_compiling():
+        return False
+    if _has_transforms and _transform_stack and _has_transforms():
+        return any(layer.key().name != "Functionalize" for layer in _transform_stack())
+    return in_forward_mode()
+
+
 def may_be_profiled() -> bool:
     """False only if no profiler runs."""
     return not _sees_profiler or _profiler._is_profiler_enabled

@@ -105,7 +105,7 @@ def test_a_built_in_head_has_every_piece_and_explains_every_field(kind):
     assert head.saved_size(head.geometry(1, SIZE)) >= 0
     assert getattr(yolo_fast, head.kind) is kind
     needs = {"loss": True, "decode": True, "assign": head.has_assignment}
-    needs |= dict.fromkeys(["encode", "encoded_loss"], head.has_encoding)
+    needs |= dict.fromkeys(["encode", "encoded_loss", "encoding_faults"], head.has_encoding)
     assert {name: hasattr(reference.registry.module_of(head), name) for name in needs} == needs
     explained = kind.__doc__ + (YOLOv8.__doc__ if issubclass(kind, YOLOv8) else "")
     for each in dataclasses.fields(head):

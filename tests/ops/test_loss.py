@@ -238,11 +238,13 @@ def test_encoded_targets_are_compared_as_stored(head, backend, device):
     encoded = stored(random_rows(head), head)
     soft = [level * (0.5 + 0.5 * torch.rand(level.shape, generator=generator)) for level in encoded]
     if isinstance(head, YOLOv1):
-        soft = [soft[0] + 0.1 * (torch.rand(soft[0].shape, generator=generator) < 0.2)]
+        noise = 0.1 * (torch.rand(soft[0].shape, generator=generator) < 0.2)
+        reference.v1.split(noise, head)[1][..., 0] = 0  # box 0's confidence would make an object of it
+        soft = [0.9 * soft[0] + noise]
     else:
         for level in soft:
             classes = level.unflatten(3, (-1, 5 + head.num_classes))[..., 5:]
-            classes += 0.1 * (torch.rand(classes.shape, generator=generator) < 0.2)
+            classes.mul_(0.9).add_(0.1 * (torch.rand(classes.shape, generator=generator) < 0.2))
     assert check(random_pred(head), soft, head, backend, device, seen=100).terms["dropped"] == 0
 
 

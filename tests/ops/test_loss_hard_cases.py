@@ -253,3 +253,13 @@ def test_memory_does_not_grow_with_boxes_times_points():
     program = f"import {Path(__file__).stem} as test; print(test.peak_memory_growth())"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     assert int(subprocess.check_output([sys.executable, "-c", program], env=environment)) < 25e6
+
+
+@pytest.mark.backends("cpu", "cuda", "reference")
+@pytest.mark.parametrize("logit", [-8, -15, -20])
+def test_yolov5_centre_gradient_of_a_collapsed_box(logit, backend, device):
+    head, rows = YOLOv5(1, ((30, 40),), ((0,),), (32,)), torch.tensor([[0, 0, 0.4, 0.45, 0.9, 0.9]])
+    pred = [torch.tensor([1.0, -1, logit, logit - 0.5, 0, 0]).view(1, 1, 1, 1, 6)]
+    found = run(pred, rows, head, backend, device, image_size=None).grads[0][..., :2]
+    expected = exact(pred, rows, head, image_size=None).grads[0][..., :2]
+    torch.testing.assert_close(found, expected.float(), rtol=1e-3, atol=0)

@@ -1,7 +1,7 @@
 """``yolo_loss``, and its way into autograd."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NoReturn, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -11,10 +11,17 @@ from yolo_fast.geometry import Prediction, Shape, as_tensors, check_image_size
 from yolo_fast.heads import Head, YOLOv1, check_head
 from yolo_fast.loss_options import is_mean, name_terms, read_seen
 from yolo_fast.ops import loss_passes
-from yolo_fast.ops.library import LIBRARY, define, profiled
+from yolo_fast.ops.library import LIBRARY, profiled
+from yolo_fast.ops.loss_transforms import (
+    Call,
+    TransformedLoss,
+    backward_op,
+    forward_op,
+    refuse_second_derivative,
+)
 from yolo_fast.reference import loss as reference
 from yolo_fast.targets import as_extras, as_targets
-from yolo_fast.torch_internals import is_plain, plain_apply
+from yolo_fast.torch_internals import is_plain, is_transformed, plain_apply
 
 
 @overload
@@ -122,9 +129,12 @@ def _run(
         is_mean(reduction),
         backend,
     )
+    if is_transformed():
+        detached = [tensor.detach() for tensor in targets]
+        return TransformedLoss.apply(Call(len(pred), options), seen, *pred, *detached)[:3]
     if is_plain(pred + targets):
         return _apply_plain((targets, seen, options, with_terms), *pred)
-    return _forward_op(pred, [tensor.detach() for tensor in targets], seen, *options)[:3]
+    return forward_op(pred, [tensor.detach() for tensor in targets], seen, *options)[:3]
 
 
 def _keep(
@@ -144,7 +154,7 @@ def _gradients(ctx: Any, grad_loss: Tensor | None, grad_terms: Tensor | None) ->
     (seen, saved, *tensors), (levels, options) = ctx.saved_tensors, ctx.call
     given = [grad for grad in (grad_loss, grad_terms) if grad is not None]
     # With create_graph, only the registered op leaves a node that refuses a second derivative.
-    run = loss_passes.backward if not torch.is_grad_enabled() and is_plain(tensors + given) else _backward_op
+    run = loss_passes.backward if not torch.is_grad_enabled() and is_plain(tensors + given) else backward_op
     return run(grad_loss, grad_terms, tensors[:levels], tensors[levels:], seen, saved, *options)
 
 
@@ -181,22 +191,5 @@ def _differentiate_op(
     return _gradients(ctx, grad_loss, grad_terms), *ctx.no_gradients
 
 
-def _refuse_second_derivative(*_: Any) -> NoReturn:
-    raise RuntimeError('the kernels of yolo_loss have no second derivative: use backend="reference"')
-
-
-_OPTIONS = "str head, SymInt[]? image_size, bool mean, str? backend"
-_forward_op = define(
-    f"yolo_loss(Tensor[] pred, Tensor[] targets, Tensor? seen, {_OPTIONS})"
-    " -> (Tensor loss, Tensor terms, Tensor dropped, Tensor saved)",
-    loss_passes.forward,
-    loss_passes.fake_forward,
-)
-_backward_op = define(
-    "yolo_loss_backward(Tensor? grad_loss, Tensor? grad_terms, Tensor[] pred, Tensor[] targets, Tensor? seen,"
-    f" Tensor? saved, {_OPTIONS}) -> Tensor[]",
-    loss_passes.backward,
-    loss_passes.fake_backward,
-)
-torch.library.register_autograd(_forward_op, _differentiate_op, setup_context=_setup_op, lib=LIBRARY)
-torch.library.register_autograd(_backward_op, _refuse_second_derivative, lib=LIBRARY)
+torch.library.register_autograd(forward_op, _differentiate_op, setup_context=_setup_op, lib=LIBRARY)
+torch.library.register_autograd(backward_op, refuse_second_derivative, lib=LIBRARY)

@@ -1,6 +1,7 @@
 """The two passes of the loss: their checks, their results' memory, and the call of a kernel."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from yolo_fast.geometry import Geometry, Shape
 from yolo_fast.heads import Head
 from yolo_fast.ops.library import check_tensors
 from yolo_fast.ops.plan import Plan, head_of
+from yolo_fast.reference.loss import check_encoding
 from yolo_fast.targets import check_extra_values, check_rows, check_targets
 from yolo_fast.transfers import to_device
 
@@ -42,6 +44,8 @@ def forward(
     loss, terms, dropped, saved = _results(first, plan.terms, plan.saved, complete)
     if kernels.run("loss_forward", plan, pred, targets, seen, loss, terms, dropped, saved):
         check_rows(rows, plan.geometry.batch, plan.head)
+    if plan.encoded and kernels.name == "cpu" and math.isnan(loss.item()):
+        check_encoding(targets, plan.head)  # the kernels give NaN for one that is not this head's
     return loss, terms, dropped, saved
 
 
@@ -111,9 +115,11 @@ def _results(
 
 
 def stage(targets: Tensors, plan: Plan, device: torch.device, check: bool) -> Tensors:
-    """Bring the targets to a GPU. With ``check``, rows that come from the CPU are checked there first."""
+    """Bring the targets to a GPU. With ``check``, those that come from the CPU are checked there first."""
     if check and targets[0].is_cpu and not plan.encoded:
         check_rows(targets[0], plan.geometry.batch, plan.head)
+    elif check and plan.encoded and all(tensor.is_cpu for tensor in targets):
+        check_encoding(targets, plan.head)
     if plan.pinned:
         plan.pinned.hold()
     return [to_device("targets", tensor, device) for tensor in targets]

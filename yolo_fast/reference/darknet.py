@@ -16,6 +16,7 @@ from yolo_fast.geometry import Geometry
 from yolo_fast.heads import YOLOv2, YOLOv3
 from yolo_fast.reference import tree
 from yolo_fast.reference.boxes import Boxes, as_xyxy, blocks, centred, iou, nearest_cell
+from yolo_fast.reference.encoding_checks import EMPTY_AT_MOST, Faults, object_faults
 from yolo_fast.reference.objects import Objects, is_last_on_slot, join, last_on_slot, needed, only, spread
 from yolo_fast.reference.slots import Layer, layers
 
@@ -247,6 +248,25 @@ def encoded_loss(
         objects = Objects(image, unknown, centre, size, unknown == 0, unknown, size[:0])
         positives.append(Positives(objects, slot, values[:, :4], values[:, 4], values[:, 5:]))
     return _terms(pred, positives, join([each.objects for each in positives]), head, geometry, seen)
+
+
+def encoding_faults(encoded: list[Tensor], head: Darknet) -> list[Faults]:
+    faults = []
+    for level, tensor in enumerate(encoded):
+        slots = tensor.unflatten(3, (len(head.masks[level]), 5 + head.num_classes))
+        offset, objectness = slots[..., :2], slots[..., 4]
+        # To read every class of every slot would double the loss's time. With the classes first, the
+        # objectness lies at one end of the last five.
+        misplaced = (slots[..., -5::4] > EMPTY_AT_MOST).any(4)
+        in_cell = ((offset >= 0) & (offset <= 1)).all(4)
+        broken = {
+            "a slot with an objectness of 0 must be empty": (objectness == 0) & misplaced,
+            **object_faults(objectness, offset[..., 0], slots[..., 5:]),
+            "x and y must be offsets within the cell, from 0 to 1": (objectness != 0) & ~in_cell,
+        }
+        layout = "(x, y, ln w/anchor, ln h/anchor, objectness, classes) for each anchor"
+        faults.append(Faults(f"level {level}'s image, row, column, anchor", layout, broken))
+    return faults
 
 
 def decode(pred: list[Tensor], head: Darknet, geometry: Geometry) -> tuple[Tensor, Tensor]:

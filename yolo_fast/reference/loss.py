@@ -1,13 +1,16 @@
 """The loss of every head."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from yolo_fast.geometry import Prediction, Shape, as_tensors
 from yolo_fast.heads import Head, YOLOv1
 from yolo_fast.loss_options import is_mean, name_terms, read_seen
+from yolo_fast.reference.encoding_checks import raise_first
 from yolo_fast.reference.inputs import read_prediction
-from yolo_fast.reference.objects import read_extras, read_rows
+from yolo_fast.reference.objects import can_read, read_extras, read_rows
 from yolo_fast.reference.registry import module_of
 from yolo_fast.targets import as_extras, as_targets, check_targets
 from yolo_fast.transfers import to_device
@@ -55,9 +58,15 @@ def loss_terms(
     keywords = {} if seen is None else {"seen": seen}
 
     if check_targets(targets, head, geometry, device):
+        checked = all(can_read(tensor) for tensor in targets)
+        if checked:
+            check_encoding(targets, head)
         encoded = [to_device("targets", tensor.detach(), device).to(dtype) for tensor in targets]
         named = module.encoded_loss(pred, encoded, head, geometry, **keywords)
         dropped, any_bad = torch.zeros((), dtype=torch.int64, device=device), None
+        if not checked:
+            faults = module.encoding_faults(encoded, head)
+            any_bad = torch.stack([cells.any() for each in faults for cells in each.broken.values()]).any()
     else:
         objects, dropped, any_bad = read_rows(targets[0], geometry.batch, head, device, dtype)
         given, any_bad = read_extras(targets, head, device, any_bad)
@@ -72,3 +81,8 @@ def loss_terms(
     if head.sums_over_images:
         return (terms / max(geometry.batch, 1) if mean else terms), dropped
     return (terms if mean else terms * geometry.batch), dropped
+
+
+def check_encoding(encoded: Sequence[Tensor], head: Head) -> None:
+    """Raise a ``ValueError`` if dense targets are not this head's encoding."""
+    raise_first(module_of(head).encoding_faults([tensor.detach().float() for tensor in encoded], head), head)

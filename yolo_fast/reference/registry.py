@@ -8,7 +8,7 @@ float64 tensors whose shapes have been checked, and the rows as ``Objects``. Eve
   and ``targets=``, the list of the rows and the extra targets, if it has any.
 - ``decode(pred, head, geometry)``: pixel boxes ``[N, A, head.box_columns]`` and scores ``[N, A, C]``.
 
-With ``head.has_encoding`` it also has ``encode(objects, head, geometry)`` and ``encoded_loss``, and with
+With ``head.has_encoding`` it also has ``encode``, ``encoded_loss`` and ``encoding_faults``, and with
 ``head.has_assignment``, ``assign(pred, objects, head, geometry)``. If ``detect`` does not give a box its
 highest score, ``decode_one_label`` is ``decode`` with NaN for the scores that are left out.
 """

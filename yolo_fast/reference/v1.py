@@ -6,6 +6,7 @@ from torch import Tensor
 from yolo_fast.geometry import Geometry
 from yolo_fast.heads import YOLOv1
 from yolo_fast.reference.boxes import as_xyxy, cell_grid, centred, cornered, iou, nearest_cell, pair
+from yolo_fast.reference.encoding_checks import EMPTY_AT_MOST, Faults, object_faults
 from yolo_fast.reference.nms import first_max
 from yolo_fast.reference.objects import Objects, is_last_on_slot, one_hot, only, spread
 
@@ -97,6 +98,27 @@ def _regressed(box: Tensor, head: YOLOv1) -> Tensor:
 
 def encode(objects: Objects, head: YOLOv1, geometry: Geometry) -> list[Tensor]:
     return [_perfect(objects, head, geometry)[0]]
+
+
+def encoding_faults(encoded: list[Tensor], head: YOLOv1) -> list[Faults]:
+    box, confidence, classes = (part.unflatten(1, head.grid) for part in split(encoded[0], head))
+    (offset, size), has_object = box[..., 0, :].movedim(3, 0).chunk(2), confidence[..., 0] != 0
+    cell, last = cell_grid(*head.grid, box)[:, None], pair(head.grid[1] - 1, head.grid[0] - 1, offset)
+    in_cell = ((offset >= 0) | (cell == 0)) & ((offset <= 1) | (cell == last))  # or outside the image
+    is_size = (size > 0) & (size <= 2)
+    values = torch.cat([box.flatten(3), confidence, classes], 3)
+    holds_something = ((values < 0) | (values > EMPTY_AT_MOST)).any(3)
+    broken = {
+        "a cell whose first box has a confidence of 0 must be empty": ~has_object & holds_something,
+        **object_faults(confidence[..., 0], offset[0], classes),
+        "x and y must be offsets within the cell, from 0 to 1": has_object & ~in_cell.all(0),
+        "w and h must be above 0, in units of the image's size": has_object & ~is_size.all(0),
+    }
+    in_cells = (
+        f"{head.boxes_per_cell} x (x, y, w, h, confidence) and then the classes, with the object in box 0"
+    )
+    layout = "all classes, then all confidences, then all boxes" if head.is_flat else in_cells
+    return [Faults("image, row, column", layout, broken)]
 
 
 def decode(pred: list[Tensor], head: YOLOv1, geometry: Geometry) -> tuple[Tensor, Tensor]:

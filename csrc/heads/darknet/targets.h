@@ -1,11 +1,13 @@
 // The two kinds of target that a darknet loss takes, rows and a dense encoding, behind one interface:
 //
 //   at(head, span, i, mask, verdicts)             the Wanted of the span's slots from the i-th on
+//   check(head, mask, wanted)                     makes the objectness NaN where a slot is not this head's
 //   boxes(head, place, cells, positive, wanted)   the boxes of the positive slots
 //   emit_labels(head, acc, classes, ...)          the class term of one positive slot
 #pragma once
 
 #include "assign/best_anchor.h"
+#include "loss/encoding_checks.h"
 #include "loss/terms.h"
 
 namespace yf {
@@ -37,6 +39,8 @@ struct RowTargets {
     const Ints chains = load(slots.chains + span.box + i, mask), overlapped = slots.objects.checked(verdicts);
     return {to_float(min(chains | overlapped, 1)), chains, overlapped, splat(0)};
   }
+
+  YF_INLINE void check(const Darknet&, Mask, Wanted&) const {}
 
   YF_INLINE TrueBoxes boxes(const Darknet& head, Place place, const Cells& cells, Mask positive,
                             Wanted& wanted) const {
@@ -83,6 +87,24 @@ struct DenseTargets {
     const Cursor stored = encoded.at(head, Part::kBox, span.place).moved(i);
     stored.moved(0, 4).look_ahead(1);
     return {stored.load(4, mask), stored};
+  }
+
+  YF_INLINE void check(const Darknet& head, Mask mask, Wanted& wanted) const {
+    const Cursor& stored = wanted.stored;
+    const Mask positive = wanted.objectness != 0.0f, empty = mask & !positive;
+    stored.moved(0, head.num_classes).look_ahead(1);
+    Mask fails =
+        max(stored.load(head.num_classes, empty), stored.load(head.num_classes + 4, empty)) > kEmptyAtMost;
+    if (any(positive)) {
+      const Floats x = stored.load(0, positive), y = stored.load(1, positive);
+      fails = fails |
+              (positive & !(is_objectness(wanted.objectness, x) & (min(x, y) >= 0.0f) & (max(x, y) <= 1.0f)));
+      for (const int lane : SetLanes(positive)) {
+        if (!has_a_class(stored.moved(0, 5).turned(lane), head.num_classes))
+          fails = fails | (lane_index() == lane);
+      }
+    }
+    wanted.objectness = select(fails, kNaN, wanted.objectness);
   }
 
   YF_INLINE TrueBoxes boxes(const Darknet& head, Place place, const Cells& cells, Mask positive,

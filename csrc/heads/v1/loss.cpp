@@ -2,6 +2,7 @@
 // responsible box by IoU and emits all three terms, so no dense target or mask is built. Four lanes hold one
 // box's x, y, w and h.
 #include "heads/v1/head.h"
+#include "loss/encoding_checks.h"
 #include "loss/terms.h"
 
 namespace yf {
@@ -90,6 +91,42 @@ YF_INLINE Choice responsible(const V1& head, const Cursor& boxes, int lane, Floa
   return {best.iou > 0.0f ? best.box : nearest, best.iou};
 }
 
+// The confidences that an encoding has for the cells from `place`'s i-th on, with NaN if a cell is not one of
+// this head's.
+YF_INLINE Floats checked_confidences(const V1& head, const Views& encoded, Place place, int32_t i,
+                                     Mask mask) {
+  const auto stored = [&](Part part) { return encoded.at(head, part, place).moved(i); };
+  const Cursor boxes = stored(Part::kBox), confidences = stored(Part::kObjectness),
+               classes = stored(Part::kClasses);
+  const Level& level = head.levels[0];
+  const Floats confidence = confidences.load(0, mask);
+  const Mask has_object = confidence != 0.0f;
+  Floats in_empty = splat(0.0f);
+  for (const int lane : SetLanes(mask & !has_object)) {
+    if (head.darknet_layout) {
+      in_empty = highest_of(boxes.turned(lane), 4 * level.anchors, in_empty);
+      in_empty = highest_of(confidences.turned(lane), level.anchors, in_empty);
+      in_empty = highest_of(classes.turned(lane), head.num_classes, in_empty);
+    } else {
+      in_empty = highest_of(boxes.turned(lane), 5 * level.anchors + head.num_classes, in_empty);
+    }
+  }
+  bool fits = !any(in_empty > kEmptyAtMost);
+  if (any(has_object)) {
+    const Cells cells = cells_from(head, place, lane_index() + i);
+    const Floats x = boxes.load(0, has_object), y = boxes.load(1, has_object);
+    const Floats w = boxes.load(2, has_object), h = boxes.load(3, has_object);
+    const auto in_cell = [](Floats offset, Floats cell, int32_t count) {
+      return ((offset >= 0.0f) | (cell == 0.0f)) & ((offset <= 1.0f) | (cell == to_float(count - 1)));
+    };
+    const Mask is_box = in_cell(x, cells.column, level.columns) & in_cell(y, cells.row, level.rows) &
+                        (min(w, h) > 0.0f) & (max(w, h) <= 2.0f);
+    fits &= !any(has_object & !(is_box & is_objectness(confidence, x)));
+    for (const int lane : SetLanes(has_object)) fits &= has_a_class(classes.turned(lane), head.num_classes);
+  }
+  return fits ? confidence : select(mask, kNaN, confidence);
+}
+
 struct V1Terms {
   V1 head;
   bool is_encoded;
@@ -117,7 +154,8 @@ struct V1Terms {
       const Mask mask = first_lanes(span.count - i);
       confidences.in.moved(i).look_ahead(1);
       const Ints firsts = is_encoded ? splat(0) : load(cells.firsts + span.box + i, mask);
-      Floats wanted = is_encoded ? stored(Part::kObjectness, i).load(0, mask) : to_float(min(firsts, 1));
+      Floats wanted =
+          is_encoded ? checked_confidences(head, encoded, span.place, i, mask) : to_float(min(firsts, 1));
       Ints chosen = splat(-1);
       for (const int lane : SetLanes(wanted != 0.0f)) {
         const int32_t row = cells.row(at_lane(firsts, lane)),
