@@ -1,6 +1,7 @@
-"""What YOLOv2 and v3 ask of each slot, from rows or from an encoding, and the encoding itself.
+"""The target of each slot (predicted box) of YOLOv2 and v3, from rows or from an encoding, and the encoding.
 
-A program takes ``BLOCK`` slots of one level of one image, and one launch covers all levels.
+Targets are computed in registers where the loss needs them, which saves writing and reading a dense tensor as
+large as the prediction. A program takes ``BLOCK`` slots of one level of an image, and a launch all levels.
 """
 
 import functools
@@ -14,22 +15,22 @@ import triton.language as tl
 
 from yolo_fast.geometry import Geometry
 from yolo_fast.heads import Masks, YOLOv2, YOLOv3
-from yolo_fast.kernels.claims import (
-    Claims,
+from yolo_fast.kernels.encoding_checks import EMPTY_AT_MOST, highest_of, is_object
+from yolo_fast.kernels.maths import Box, divide, size_factor
+from yolo_fast.kernels.objects import (
     Grid,
+    ObjectLists,
     add_to_image,
     allocate,
     as_floats,
     box_of,
-    claim,
     grids,
     label_of,
+    list_objects,
+    nan_if_bad,
     next_on_slot,
-    spoil,
     winner,
 )
-from yolo_fast.kernels.encoding_checks import EMPTY_AT_MOST, highest_of, is_object
-from yolo_fast.kernels.maths import Box, divide, size_factor
 from yolo_fast.kernels.views import (
     BLOCK,
     CHUNK,
@@ -91,7 +92,7 @@ class Target(NamedTuple):
     box: Box  # normalised
 
 
-class Claimants(NamedTuple):
+class LabelSources(NamedTuple):
     """Whose classes a slot takes: one object's and, unless they are a softmax, those of a list."""
 
     single: tl.tensor
@@ -116,27 +117,27 @@ def describe(head: YOLOv2 | YOLOv3, geometry: Geometry) -> tuple[Layout, Form, M
     return layout, form, head.masks
 
 
-def claim_rows(rows: torch.Tensor, head: YOLOv2 | YOLOv3, geometry: Geometry) -> Claims:
-    return claim(rows, geometry, head.num_classes, head.anchors, head.masks)
+def list_rows(rows: torch.Tensor, head: YOLOv2 | YOLOv3, geometry: Geometry) -> ObjectLists:
+    return list_objects(rows, geometry, head.num_classes, head.anchors, head.masks)
 
 
-def list_encoded(encoded: list[torch.Tensor], head: YOLOv2 | YOLOv3, geometry: Geometry) -> Claims:
+def list_encoded(encoded: list[torch.Tensor], head: YOLOv2 | YOLOv3, geometry: Geometry) -> ObjectLists:
     """File the boxes of an encoding under their images, for the ignore mask."""
-    claims = allocate(geometry, geometry.batch * geometry.boxes, encoded[0].device)
+    lists = allocate(geometry, geometry.batch * geometry.boxes, encoded[0].device)
     layout, form, masks = describe(head, geometry)
     views = tuple(map(channels_last, encoded))
-    _list_encoded[(geometry.batch * layout.programs,)](views, claims, layout, form, masks, **LAUNCH)
-    return claims
+    _list_encoded[(geometry.batch * layout.programs,)](views, lists, layout, form, masks, **LAUNCH)
+    return lists
 
 
 def encode(
     head: YOLOv2 | YOLOv3, geometry: Geometry, rows: torch.Tensor, encoded: list[torch.Tensor]
 ) -> None:
     """Writes into zeros."""
-    claims = claim_rows(rows, head, geometry)
+    lists = list_rows(rows, head, geometry)
     layout, form, masks = describe(head, geometry)
     views = tuple(map(channels_last, encoded))
-    _anchored_encode[(geometry.batch * layout.programs,)](views, claims, layout, form, masks, **LAUNCH)
+    _darknet_encode[(geometry.batch * layout.programs,)](views, lists, layout, form, masks, **LAUNCH)
 
 
 @triton.jit
@@ -202,52 +203,54 @@ def _offset(centre: tl.tensor, cells: tl.tensor, cell: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def claimed_target(
-    claims: Claims, matched: tl.tensor, slots: Slots, layout: Layout, form: Form
-) -> tuple[Target, Claimants]:
-    """The last row that claims a slot sets its box; failing that, the object ``matched`` by IoU, if not 0."""
-    first = tl.load(claims.slot_lists + slots.index, slots.live, 0)
-    last = winner(claims, first, slots.level, form.levels, True)
+def matched_target(
+    lists: ObjectLists, matched: tl.tensor, slots: Slots, layout: Layout, form: Form
+) -> tuple[Target, LabelSources]:
+    """The last row on a slot sets its box; failing that, the object ``matched`` by IoU, if not 0."""
+    first = tl.load(lists.slot_lists + slots.index, slots.live, 0)
+    last = winner(lists, first, slots.level, form.levels, True)
     number = tl.where(last > 0, last, matched)
-    box, taken = box_of(claims, number), number > 0
+    box, taken = box_of(lists, number), number > 0
     code = Box(
         _offset(box.x, slots.columns, slots.column),
         _offset(box.y, slots.rows, slots.row),
         tl.log(tl.where(taken, tl.div_rn(box.w * layout.width, slots.anchor_w), 1.0)),
         tl.log(tl.where(taken, tl.div_rn(box.h * layout.height, slots.anchor_h), 1.0)),
     )
-    return Target(taken.to(tl.float32), code, box), Claimants(tl.where(matched > 0, matched, last), first)
+    return Target(taken.to(tl.float32), code, box), LabelSources(tl.where(matched > 0, matched, last), first)
 
 
 @triton.jit
-def claimed_labels(
-    claims: Claims, claimants: Claimants, label: tl.tensor, slots: Slots, form: Form
+def matched_labels(
+    lists: ObjectLists, sources: LabelSources, label: tl.tensor, slots: Slots, form: Form
 ) -> tl.tensor:
     """``[CHUNK, BLOCK]``: 1 where a slot has the class in ``label [CHUNK, 1]``."""
-    found = label == label_of(claims, claimants.single, form.levels)
+    found = label == label_of(lists, sources.single, form.levels)
     if not form.softmax:
-        number = claimants.first
+        number = sources.first
         while tl.max(number) > 0:
-            found |= label == label_of(claims, number, form.levels)
-            number = next_on_slot(claims, number, slots.level, form.levels)
+            found |= label == label_of(lists, number, form.levels)
+            number = next_on_slot(lists, number, slots.level, form.levels)
     return found.to(tl.float32)
 
 
 @triton.jit
-def _list_encoded(encoded: tl.tuple, claims: Claims, layout: Layout, form: Form, MASKS: tl.constexpr) -> None:
+def _list_encoded(
+    encoded: tl.tuple, lists: ObjectLists, layout: Layout, form: Form, MASKS: tl.constexpr
+) -> None:
     slots = own_slots(layout, MASKS)
     target = stored_target(channels(encoded, slots, form), slots, layout)
     image, number = tl.broadcast_to(slots.image, [BLOCK]), (slots.index + 1).to(tl.int32)
-    add_to_image(claims, number, image, target.box, target.objectness != 0, form.levels)
+    add_to_image(lists, number, image, target.box, target.objectness != 0, form.levels)
 
 
 @triton.jit
-def _anchored_encode(
-    encoded: tl.tuple, claims: Claims, layout: Layout, form: Form, MASKS: tl.constexpr
+def _darknet_encode(
+    encoded: tl.tuple, lists: ObjectLists, layout: Layout, form: Form, MASKS: tl.constexpr
 ) -> None:
     slots = own_slots(layout, MASKS)
-    out, factor = channels(encoded, slots, form), spoil(claims)
-    target, claimants = claimed_target(claims, tl.zeros([BLOCK], tl.int32), slots, layout, form)
+    out, factor = channels(encoded, slots, form), nan_if_bad(lists)
+    target, sources = matched_target(lists, tl.zeros([BLOCK], tl.int32), slots, layout, form)
     filled = slots.live & (target.objectness * factor != 0)  # after a bad row, all are NaN
     if tl.max(filled.to(tl.int32)) > 0:
         for i in tl.static_range(4):
@@ -255,5 +258,5 @@ def _anchored_encode(
         write(out, 4, target.objectness * factor, filled)
         for start in range(0, form.classes, CHUNK):
             label = start + tl.arange(0, CHUNK)[:, None]
-            labels = claimed_labels(claims, claimants, label, slots, form) * factor
+            labels = matched_labels(lists, sources, label, slots, form) * factor
             write(out, 5 + label, labels, filled & (label < form.classes) & (labels != 0))

@@ -1,8 +1,11 @@
-"""The loss of YOLOv2 and v3. One kernel gives the terms or their gradient.
+"""The loss of YOLOv2 and v3, or its gradient, in one kernel.
 
-Each term's function gives its values and, if ``out`` is not None, writes its slopes times ``factor``
+It fuses box decoding, the ignore mask (each box's IoU with its image's objects) and every term, so no matrix
+of boxes by objects exists, and class logits, which are most of the prediction, are read only at positives.
+Forward saves one int32 per box, ignored or not, so that backward takes no IoU for the mask.
+
+Each term's function gives its values and, if ``out`` is not None, writes its gradient times ``factor``
 into zeros.
-Forward saves what the objects' IoUs made of each slot, so that backward does not take them again.
 """
 
 from typing import Any, NamedTuple
@@ -14,22 +17,22 @@ import triton.language as tl
 from yolo_fast.geometry import Geometry
 from yolo_fast.heads import YOLOv2, YOLOv3
 from yolo_fast.kernels import darknet
-from yolo_fast.kernels.claims import CHAINS, Claims, box_of, next_in_image
 from yolo_fast.kernels.darknet import (
-    Claimants,
     Form,
+    LabelSources,
     Layout,
     Slots,
     Target,
     channels,
     checked,
-    claimed_labels,
-    claimed_target,
     decode,
+    matched_labels,
+    matched_target,
     own_slots,
     stored_target,
 )
 from yolo_fast.kernels.maths import Box, cross_entropy, divergence, iou, sigmoid, squared_error
+from yolo_fast.kernels.objects import CHAINS, ObjectLists, box_of, next_in_image
 from yolo_fast.kernels.terms import Terms, Upstream, factors, new_sums, store_sums
 from yolo_fast.kernels.views import (
     BLOCK,
@@ -67,13 +70,13 @@ def forward(
     targets: list[torch.Tensor],
     seen: torch.Tensor | None,
     saved: torch.Tensor | None,
-) -> tuple[torch.Tensor | None, Claims | None]:
+) -> tuple[torch.Tensor | None, ObjectLists | None]:
     """Each program's sums, and the objects."""
     if plan.encoded:
-        claims, encoded = darknet.list_encoded(targets, plan.head, plan.geometry), targets
+        lists, encoded = darknet.list_encoded(targets, plan.head, plan.geometry), targets
     else:
-        claims, encoded = darknet.claim_rows(targets[0], plan.head, plan.geometry), None
-    return _launch(plan.head, plan.geometry, pred, claims, encoded, seen, saved), claims
+        lists, encoded = darknet.list_rows(targets[0], plan.head, plan.geometry), None
+    return _launch(plan.head, plan.geometry, pred, lists, encoded, seen, saved), lists
 
 
 def backward(
@@ -85,16 +88,16 @@ def backward(
     zeros: list[torch.Tensor],
     upstream: Upstream,
 ) -> None:
-    claims = None if plan.encoded else darknet.claim_rows(targets[0], plan.head, plan.geometry)
+    lists = None if plan.encoded else darknet.list_rows(targets[0], plan.head, plan.geometry)
     encoded = targets if plan.encoded else None
-    _launch(plan.head, plan.geometry, pred, claims, encoded, seen, saved, zeros, upstream)
+    _launch(plan.head, plan.geometry, pred, lists, encoded, seen, saved, zeros, upstream)
 
 
 def _launch(
     head: YOLOv2 | YOLOv3,
     geometry: Geometry,
     pred: list[torch.Tensor],
-    claims: Claims | None,
+    lists: ObjectLists | None,
     encoded: list[torch.Tensor] | None,
     seen: torch.Tensor | None,
     saved: torch.Tensor | None,
@@ -117,10 +120,10 @@ def _launch(
     layout, form, masks = darknet.describe(head, geometry)
     programs = geometry.batch * layout.programs
     sums = new_sums(programs, pred[0].device) if grads is None else None
-    _anchored_loss[(programs,)](
+    _darknet_loss[(programs,)](
         tuple(map(channels_first, pred)),
-        claims,
-        0 if claims is None else len(claims.boxes) - 1,
+        lists,
+        0 if lists is None else len(lists.boxes) - 1,
         None if encoded is None else tuple(map(channels_last, encoded)),
         prior, saved, weights, sums,
         None if grads is None else tuple(map(channels_first, grads)),
@@ -130,17 +133,17 @@ def _launch(
 
 
 @triton.jit
-def _match(predicted: Box, claims: Claims, image: tl.tensor, weights: _Weights, form: Form) -> tl.tensor:
+def _match(predicted: Box, lists: ObjectLists, image: tl.tensor, weights: _Weights, form: Form) -> tl.tensor:
     """What its highest IoU with the image's objects makes of each box: see ``_IGNORED``. NaN counts as 0."""
-    number = tl.load(claims.image_lists + image.to(tl.int64) * CHAINS + tl.arange(0, CHAINS)[:, None])
+    number = tl.load(lists.image_lists + image.to(tl.int64) * CHAINS + tl.arange(0, CHAINS)[:, None])
     best, first = tl.zeros([CHAINS, BLOCK], tl.float32), tl.full([CHAINS, BLOCK], _NO_OBJECT, tl.int32)
-    left = tl.load(claims.image_counts + image)
+    left = tl.load(lists.image_counts + image)
     while left > 0:
-        overlap = iou(predicted, box_of(claims, number), False)
+        overlap = iou(predicted, box_of(lists, number), False)
         if form.truth:
             first = tl.where((overlap > best) | ((overlap == best) & (number < first)), number, first)
         best = tl.where(overlap > best, overlap, best)
-        number = next_in_image(claims, number, form.levels)
+        number = next_in_image(lists, number, form.levels)
         left -= CHAINS
     highest = tl.max(best, 0)
     state = tl.where(highest > weights.ignore_threshold, _IGNORED, 0)
@@ -163,15 +166,15 @@ def _box_term(
     total = tl.zeros([BLOCK], tl.float32)
     for i in tl.static_range(4):
         if i >= 2:
-            slope = logits[i] - tl.where(taken, target.code[i], 0.0)
-            value = 0.5 * slope * slope
+            derivative = logits[i] - tl.where(taken, target.code[i], 0.0)
+            value = 0.5 * derivative * derivative
         elif form.region:
-            value, slope = squared_error(logits[i], tl.where(taken, target.code[i], 0.5))
+            value, derivative = squared_error(logits[i], tl.where(taken, target.code[i], 0.5))
         else:
-            value, slope = divergence(logits[i], target.code[i])
+            value, derivative = divergence(logits[i], target.code[i])
         total += value
         if out is not None:
-            write(out, i, weight * slope * factor, used)
+            write(out, i, weight * derivative * factor, used)
     return tl.where(used, weight * total, 0.0)
 
 
@@ -184,12 +187,12 @@ def _objectness_term(
     if form.rescore:
         wanted = tl.where(taken, wanted * iou(predicted, target.box, False), 0.0)
     if form.region:
-        value, slope = squared_error(logit, wanted)
+        value, derivative = squared_error(logit, wanted)
     else:
-        value, slope = cross_entropy(logit, wanted)
+        value, derivative = cross_entropy(logit, wanted)
     weight, used = tl.where(taken, weights.obj, weights.noobj), taken | (live & ~ignored)
     if out is not None:
-        write(out, 4, weight * slope * factor, used)
+        write(out, 4, weight * derivative * factor, used)
     return tl.where(used, weight * value, 0.0)
 
 
@@ -213,7 +216,7 @@ def _softmax_sums(
 
 @triton.jit
 def _class_term(
-    place: Channels, claims: Claims | None, claimants: Claimants | None, stored: Channels | None,
+    place: Channels, lists: ObjectLists | None, sources: LabelSources | None, stored: Channels | None,
     taken: tl.tensor, slots: Slots, weights: _Weights, form: Form,
     out: Channels | None, factor: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
@@ -226,24 +229,24 @@ def _class_term(
             used = taken & (label < form.classes)
             logits = read(place, 5 + label, used)
             if stored is None:
-                labels = claimed_labels(claims, claimants, label, slots, form)
+                labels = matched_labels(lists, sources, label, slots, form)
             else:
                 labels = read(stored, 5 + label, used)
             if form.softmax:
                 log_p = logits - peak - log_mass
-                value, slope = -labels * log_p, label_sum * tl.exp(log_p) - labels
+                value, derivative = -labels * log_p, label_sum * tl.exp(log_p) - labels
             else:
-                value, slope = cross_entropy(logits, labels)
+                value, derivative = cross_entropy(logits, labels)
             total += tl.sum(tl.where(used, value, 0.0), 0)
             if out is not None:
-                write(out, 5 + label, weights.classes * slope * factor, used)
+                write(out, 5 + label, weights.classes * derivative * factor, used)
     return weights.classes * total
 
 
 @triton.jit(do_not_specialize=["objects"])
-def _anchored_loss(
+def _darknet_loss(
     pred: tl.tuple,
-    claims: Claims | None,
+    lists: ObjectLists | None,
     objects: tl.tensor,
     encoded: tl.tuple | None,
     prior: tl.tuple | None,
@@ -262,28 +265,28 @@ def _anchored_loss(
     predicted = decode(Box(sigmoid(logits.x), sigmoid(logits.y), logits.w, logits.h), slots, layout)
     out = None if grad is None else channels(grad, slots, form)
     if grad is None:
-        state, factor = _match(predicted, claims, slots.image, weights, form), Terms(1.0, 1.0, 1.0)
+        state, factor = _match(predicted, lists, slots.image, weights, form), Terms(1.0, 1.0, 1.0)
         if saved is not None:
             tl.store(saved + slots.index, state, live)
     else:
-        state, factor = tl.load(saved + slots.index, live, 0), factors(upstream, claims)
+        state, factor = tl.load(saved + slots.index, live, 0), factors(upstream, lists)
 
     stored = None if encoded is None else channels(encoded, slots, form)
     if encoded is None:
         # `saved` comes from the caller, so its numbers are not trusted.
         matched = tl.where(live & (state > 0) & (state <= objects) & form.truth, state, 0)
-        claimed = claimed_target(claims, matched, slots, layout, form)
-        target = claimed[0]
+        from_rows = matched_target(lists, matched, slots, layout, form)
+        target = from_rows[0]
     else:
         target = checked(stored_target(stored, slots, layout), stored, slots, form)
-    claimants = claimed[1] if encoded is None else None
+    sources = from_rows[1] if encoded is None else None
     in_prior = live & (False if prior is None else tl.load(prior[0]) < prior[1])
 
     taken, ignored = target.objectness != 0, state == _IGNORED
     values = Terms(
         _box_term(logits, target, in_prior, weights, form, out, factor.box),
         _objectness_term(logit, predicted, target, ignored, live, weights, form, out, factor.objectness),
-        _class_term(place, claims, claimants, stored, taken, slots, weights, form, out, factor.classes),
+        _class_term(place, lists, sources, stored, taken, slots, weights, form, out, factor.classes),
     )
     if sums is not None:
         store_sums(sums, values)

@@ -23,8 +23,8 @@ def loss_forward(
     saved: Tensor | None,
 ) -> bool:
     """Gives False: that a row is bad cannot be known without waiting, and shows as NaN."""
-    sums, claims = MODULES[plan.head.kind].forward(plan, one_type(pred), one_type(targets), seen, saved)
-    finish(sums, claims, plan.scale, loss, terms, dropped)
+    sums, lists = MODULES[plan.head.kind].forward(plan, one_type(pred), one_type(targets), seen, saved)
+    finish(sums, lists, plan.scale, loss, terms, dropped)
     return False
 
 

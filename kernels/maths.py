@@ -62,7 +62,7 @@ def sigmoid(logit: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def cross_entropy(logit: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The binary cross-entropy, and its slope."""
+    """The binary cross-entropy, and its derivative."""
     small = tl.exp(-tl.abs(logit))
     # ln(1 + small): dividing by what the sum kept of `small` undoes its rounding.
     kept = (1 + small) - 1
@@ -72,8 +72,8 @@ def cross_entropy(logit: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, tl.te
 
 @triton.jit
 def divergence(logit: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The cross-entropy less the target's entropy, and its slope."""
-    value, slope = cross_entropy(logit, target)
+    """The cross-entropy less the target's entropy, and its derivative."""
+    value, derivative = cross_entropy(logit, target)
     log_yes, log_no = (
         tl.log(tl.where(target == 0, 1.0, target)),
         tl.log(tl.where(target == 1, 1.0, 1 - target)),
@@ -82,12 +82,12 @@ def divergence(logit: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, tl.tenso
     gap, variance = logit - (log_yes - log_no), target * (1 - target)
     series = variance * gap * gap * (0.5 + gap * ((1 - 2 * target) / 6 + gap * (1 - 6 * variance) / 24))
     near = (tl.abs(gap) < 0.1) & (variance > 0)
-    return tl.where(near, series, value + target * log_yes + (1 - target) * log_no), slope
+    return tl.where(near, series, value + target * log_yes + (1 - target) * log_no), derivative
 
 
 @triton.jit
 def squared_error(logit: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Half the squared error of the logit's sigmoid, and its slope."""
+    """Half the squared error of the logit's sigmoid, and its derivative."""
     probability = sigmoid(logit)
     error = probability - target
     return 0.5 * error * error, error * probability * (1 - probability)

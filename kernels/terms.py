@@ -1,4 +1,8 @@
-"""The two ends of a loss: its sums going forward, and their upstream factors going back."""
+"""The reduction of a loss going forward, and each term's upstream gradient going back.
+
+One small kernel adds the programs' partial sums in a fixed order, which float atomics would not, and applies
+the batch's scale. Backward folds the upstream into one factor per term, so a gradient is written once.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from yolo_fast.kernels.claims import DROPPED, Claims, spoil
+from yolo_fast.kernels.objects import DROPPED, ObjectLists, nan_if_bad
 from yolo_fast.kernels.views import LAUNCH
 
 _SPAN = tl.constexpr(256)  # the partial sums that are added at a time
@@ -33,13 +37,13 @@ def new_sums(programs: int, device: torch.device) -> torch.Tensor:
 
 def finish(
     sums: torch.Tensor,
-    claims: Claims | None,
+    lists: ObjectLists | None,
     scale: float,
     loss: torch.Tensor,
     terms: torch.Tensor | None,
     dropped: torch.Tensor | None,
 ) -> None:
-    _add_up[(1,)](sums, len(sums), claims, float(scale), loss, terms, dropped, **LAUNCH)
+    _add_up[(1,)](sums, len(sums), lists, float(scale), loss, terms, dropped, **LAUNCH)
 
 
 @triton.jit
@@ -49,27 +53,27 @@ def store_sums(sums: tl.tensor, values: Terms) -> None:
 
 
 @triton.jit
-def _factor(upstream: Upstream, claims: Claims | None, term: tl.constexpr) -> tl.tensor:
+def _factor(upstream: Upstream, lists: ObjectLists | None, term: tl.constexpr) -> tl.tensor:
     factor = tl.zeros([], tl.float32)
     if upstream.loss is not None:
         factor += tl.load(upstream.loss).to(tl.float32)
     if upstream.terms is not None:
         factor += tl.load(upstream.terms + term).to(tl.float32)
-    if claims is not None:
-        factor *= spoil(claims)
+    if lists is not None:
+        factor *= nan_if_bad(lists)
     return factor * upstream.scale
 
 
 @triton.jit
-def factors(upstream: Upstream, claims: Claims | None) -> Terms:
-    return Terms(_factor(upstream, claims, 0), _factor(upstream, claims, 1), _factor(upstream, claims, 2))
+def factors(upstream: Upstream, lists: ObjectLists | None) -> Terms:
+    return Terms(_factor(upstream, lists, 0), _factor(upstream, lists, 1), _factor(upstream, lists, 2))
 
 
 @triton.jit(do_not_specialize=["count"])
 def _add_up(
     sums: tl.tensor,
     count: tl.tensor,
-    claims: Claims | None,
+    lists: ObjectLists | None,
     scale: float,
     loss: tl.tensor,
     terms: tl.tensor,
@@ -81,8 +85,8 @@ def _add_up(
         total += tl.load(sums + program * 4 + term, (program < count) & (term < 3), 0.0)
         start += _SPAN
     values, lost = tl.sum(total, 0) * scale, tl.zeros([], tl.int32)
-    if claims is not None:
-        values, lost = values * spoil(claims), tl.load(claims.status + DROPPED)
+    if lists is not None:
+        values, lost = values * nan_if_bad(lists), tl.load(lists.status + DROPPED)
     tl.store(loss, tl.sum(values))
     if terms is not None:
         tl.store(terms + term, values, term < 3)

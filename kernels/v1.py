@@ -1,4 +1,9 @@
-"""YOLOv1's loss and encoding. A program takes ``BLOCK`` cells, whatever images they are in."""
+"""YOLOv1's loss and encoding. A program takes ``BLOCK`` cells, whatever images they are in.
+
+One kernel fuses the target of each cell, the choice of its responsible box by IoU, and all three squared
+errors or their gradients. In PyTorch these are dozens of launches on tensors too small to fill a GPU, so the
+time goes to launching. No dense target or mask is built, and backward recomputes rather than stores.
+"""
 
 from typing import Any, NamedTuple
 
@@ -8,9 +13,9 @@ import triton.language as tl
 
 from yolo_fast.geometry import Geometry, Level
 from yolo_fast.heads import YOLOv1
-from yolo_fast.kernels.claims import Claims, box_of, claim, label_of, spoil, winner
 from yolo_fast.kernels.encoding_checks import EMPTY_AT_MOST, highest_of, is_object
 from yolo_fast.kernels.maths import Box, divide, iou
+from yolo_fast.kernels.objects import ObjectLists, box_of, label_of, list_objects, nan_if_bad, winner
 from yolo_fast.kernels.terms import Terms, Upstream, factors, new_sums, store_sums
 from yolo_fast.kernels.views import (
     BLOCK,
@@ -66,10 +71,10 @@ class _Weights(NamedTuple):
     classes: float
 
 
-def claim_rows(rows: torch.Tensor, head: YOLOv1, geometry: Geometry) -> Claims:
+def list_rows(rows: torch.Tensor, head: YOLOv1, geometry: Geometry) -> ObjectLists:
     """A cell is a slot with a single anchor."""
     cells = geometry._replace(levels=(Level(1, *head.grid),))
-    return claim(rows, cells, head.num_classes, ((1, 1),), ((0,),))
+    return list_objects(rows, cells, head.num_classes, ((1, 1),), ((0,),))
 
 
 def forward(
@@ -78,10 +83,10 @@ def forward(
     targets: list[torch.Tensor],
     seen: torch.Tensor | None,
     saved: torch.Tensor | None,
-) -> tuple[torch.Tensor | None, Claims | None]:
+) -> tuple[torch.Tensor | None, ObjectLists | None]:
     """Each program's sums, and the objects."""
-    claims = None if plan.encoded else claim_rows(targets[0], plan.head, plan.geometry)
-    return _launch(plan.head, pred[0], claims or targets[0]), claims
+    lists = None if plan.encoded else list_rows(targets[0], plan.head, plan.geometry)
+    return _launch(plan.head, pred[0], lists or targets[0]), lists
 
 
 def backward(
@@ -93,35 +98,35 @@ def backward(
     zeros: list[torch.Tensor],
     upstream: Upstream,
 ) -> None:
-    given = targets[0] if plan.encoded else claim_rows(targets[0], plan.head, plan.geometry)
+    given = targets[0] if plan.encoded else list_rows(targets[0], plan.head, plan.geometry)
     _launch(plan.head, pred[0], given, zeros[0], upstream)
 
 
 def _launch(
     head: YOLOv1,
     pred: torch.Tensor,
-    targets: torch.Tensor | Claims,
+    targets: torch.Tensor | ObjectLists,
     grad: torch.Tensor | None = None,
     upstream: Upstream | None = None,
 ) -> torch.Tensor | None:
     """Gives the programs' sums or, with ``upstream``, writes into the zeros of ``grad``."""
     cells = len(pred) * head.grid[0] * head.grid[1]
     sums = new_sums(blocks(cells), pred.device) if grad is None else None
-    claims, encoded = (targets, None) if isinstance(targets, Claims) else (None, _view(targets, head))
+    lists, encoded = (targets, None) if isinstance(targets, ObjectLists) else (None, _view(targets, head))
     weights = _Weights(
         *map(float, (head.lambda_coord, head.lambda_obj, head.lambda_noobj, head.lambda_class))
     )
     _v1_loss[(blocks(cells),)](
-        _view(pred, head), claims, encoded, cells, weights, _form(head), sums,
+        _view(pred, head), lists, encoded, cells, weights, _form(head), sums,
         None if grad is None else _view(grad, head), upstream, **LAUNCH,
     )  # fmt: skip
     return sums
 
 
 def encode(head: YOLOv1, geometry: Geometry, rows: torch.Tensor, zeros: list[torch.Tensor]) -> None:
-    claims, encoded = claim_rows(rows, head, geometry), zeros[0]
+    lists, encoded = list_rows(rows, head, geometry), zeros[0]
     cells = len(encoded) * head.grid[0] * head.grid[1]
-    _v1_encode[(blocks(cells),)](claims, cells, _form(head), _view(encoded, head), **LAUNCH)
+    _v1_encode[(blocks(cells),)](lists, cells, _form(head), _view(encoded, head), **LAUNCH)
 
 
 def _form(head: YOLOv1) -> _Form:
@@ -170,15 +175,15 @@ def _numbered_box(parts: _Parts, number: tl.tensor, mask: tl.tensor) -> Box:
 
 
 @triton.jit
-def _first_object(claims: Claims, cells: _Cells, form: _Form) -> tuple[Box, tl.tensor, tl.tensor]:
+def _first_object(lists: ObjectLists, cells: _Cells, form: _Form) -> tuple[Box, tl.tensor, tl.tensor]:
     """The box, confidence and class of the first row in each cell. The box is 0 without one."""
-    number = winner(claims, tl.load(claims.slot_lists + cells.number, cells.live, 0), 0, 1, False)
-    x, y, w, h = box_of(claims, number)
+    number = winner(lists, tl.load(lists.slot_lists + cells.number, cells.live, 0), 0, 1, False)
+    x, y, w, h = box_of(lists, number)
     if form.predicts_sqrt:
         w, h = tl.sqrt_rn(w), tl.sqrt_rn(h)
     x = tl.where(number > 0, x * form.columns - cells.column.to(tl.float32), 0.0)
     y = tl.where(number > 0, y * form.rows - cells.row.to(tl.float32), 0.0)
-    return Box(x, y, w, h), (number > 0).to(tl.float32), label_of(claims, number, 1)
+    return Box(x, y, w, h), (number > 0).to(tl.float32), label_of(lists, number, 1)
 
 
 @triton.jit
@@ -234,7 +239,7 @@ def _responsible(
 
 @triton.jit
 def _root(size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The signed root, which is linear near 0, and its slope."""
+    """The signed root, which is linear near 0, and its derivative."""
     linear = tl.abs(size) < _LINEAR_BELOW
     root = tl.sqrt_rn(tl.where(linear, _LINEAR_BELOW, tl.abs(size)))
     return tl.div_rn(size, root), tl.where(linear, 1.0, 0.5) / root
@@ -242,21 +247,21 @@ def _root(size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _box_error(box: Box, true_box: Box, form: _Form) -> tuple[tl.tensor, Box]:
-    """The squared error, and its slopes."""
+    """The squared error, and its derivatives."""
     x, y = box.x - true_box.x, box.y - true_box.y
     if form.predicts_sqrt:
-        w, h, w_slope, h_slope = box.w - true_box.w, box.h - true_box.h, 1.0, 1.0
+        w, h, w_derivative, h_derivative = box.w - true_box.w, box.h - true_box.h, 1.0, 1.0
     else:
-        w, w_slope = _root(box.w)
-        h, h_slope = _root(box.h)
+        w, w_derivative = _root(box.w)
+        h, h_derivative = _root(box.h)
         w, h = w - _root(true_box.w)[0], h - _root(true_box.h)[0]
-    return x * x + y * y + w * w + h * h, Box(2 * x, 2 * y, 2 * w * w_slope, 2 * h * h_slope)
+    return x * x + y * y + w * w + h * h, Box(2 * x, 2 * y, 2 * w * w_derivative, 2 * h * h_derivative)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _v1_loss(
     pred: View,
-    claims: Claims | None,
+    lists: ObjectLists | None,
     encoded: View | None,
     count: tl.tensor,
     weights: _Weights,
@@ -268,9 +273,9 @@ def _v1_loss(
     cells = _cells(count, form)
     parts = _parts(pred, cells, form)
     if grad is not None:
-        out, factor = _parts(grad, cells, form), factors(upstream, claims)
+        out, factor = _parts(grad, cells, form), factors(upstream, lists)
     if encoded is None:
-        true_box, true_confidence, label = _first_object(claims, cells, form)
+        true_box, true_confidence, label = _first_object(lists, cells, form)
     else:
         stored = _parts(encoded, cells, form)
         true_confidence = read(stored.confidence, 0, cells.live)
@@ -279,10 +284,10 @@ def _v1_loss(
     has_object = true_confidence != 0
 
     chosen, overlap = _responsible(parts, true_box, has_object, form)
-    box_error, slopes = _box_error(_numbered_box(parts, chosen, has_object), true_box, form)
+    box_error, derivatives = _box_error(_numbered_box(parts, chosen, has_object), true_box, form)
     if grad is not None:
         for i in tl.static_range(4):
-            write(out.box, chosen * out.box_step + i, weights.coord * slopes[i] * factor.box, has_object)
+            write(out.box, chosen * out.box_step + i, weights.coord * derivatives[i] * factor.box, has_object)
     if form.rescore:
         true_confidence *= overlap
 
@@ -313,10 +318,10 @@ def _v1_loss(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _v1_encode(claims: Claims, count: tl.tensor, form: _Form, encoded: View) -> None:
+def _v1_encode(lists: ObjectLists, count: tl.tensor, form: _Form, encoded: View) -> None:
     cells = _cells(count, form)
-    out, factor = _parts(encoded, cells, form), spoil(claims)
-    box, confidence, label = _first_object(claims, cells, form)
+    out, factor = _parts(encoded, cells, form), nan_if_bad(lists)
+    box, confidence, label = _first_object(lists, cells, form)
     for number in range(form.boxes):
         present = tl.where(number == 0, confidence, 0.0) * factor
         mask = cells.live & (present != 0)

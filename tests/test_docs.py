@@ -23,6 +23,8 @@ def test_api_examples():
     variables = run_examples("api.md")
     assert set(variables["terms"]) == {"box", "objectness", "class", "dropped"}
     assert len(variables["images"]) == 2
+    assert variables["own_loss"] > 0
+    assert variables["masks"].shape == (2, 10, 320, 416)
 
 
 def test_api_page_gives_the_signatures():

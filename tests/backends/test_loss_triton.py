@@ -30,7 +30,7 @@ def kernels():
 
 
 def test_every_kernel_compiles_without_spills(kernels):
-    names = {"_claim_rows", "_list_encoded", "_add_up"}
+    names = {"_list_rows", "_list_encoded", "_add_up"}
     names |= {f"_{family}_{job}" for family in ("v1", "anchored") for job in ("loss", "encode")}
     expected = {(name, capability) for name in names for capability in triton_compile.CAPABILITIES}
     assert {(kernel.name, kernel.capability) for kernel in kernels} == expected
@@ -40,7 +40,7 @@ def test_every_kernel_compiles_without_spills(kernels):
 def test_claims_round_as_on_the_cpu(kernels):
     """This kernel picks cells and anchors, and has no elementary function that may fuse its own steps."""
     for kernel in kernels:
-        if kernel.name == "_claim_rows":
+        if kernel.name == "_list_rows":
             assert "fma." not in kernel.ptx
             assert "div.full" not in kernel.ptx
 

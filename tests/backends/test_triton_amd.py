@@ -23,7 +23,7 @@ def launch_the_first_calls():
 def test_every_op_compiles():
     kernels = triton_compile.compile_launches(launch_the_first_calls, triton_compile.AMD_GPUS)
     with_exchange = {
-        (name, gpu) for name in ("_claim_rows", "_suppress_tiles") for gpu in triton_compile.AMD_GPUS
+        (name, gpu) for name in ("_list_rows", "_suppress_tiles") for gpu in triton_compile.AMD_GPUS
     }
     assert {
         (kernel.name, kernel.capability) for kernel in kernels if "atomic_swap" in kernel.ptx

@@ -130,7 +130,7 @@ def test_the_reference_does_the_same_operators_for_any_batch(head, waits, monkey
         counted.add((counts.operators, counts.waits))
     ((operators, found),) = counted
     assert found == waits
-    assert operators < 500  # Ultralytics' loss takes 502
+    assert operators < 435  # what Ultralytics 8.4.190 takes
 
 
 def test_blocks_do_not_change_simota(monkeypatch):

@@ -7,17 +7,24 @@ import torch
 from torch import Tensor
 
 from yolo_fast.geometry import Geometry
-from yolo_fast.reference.boxes import cell_grid, pair
+from yolo_fast.reference.boxes import pair
 from yolo_fast.reference.objects import Objects
+from yolo_fast.transfers import constant
 
 BLOCK = 2**23  # the values that are computed at a time, which bounds the memory of a crowded batch
 
 
 def points(strides: Sequence[int], geometry: Geometry, like: Tensor) -> tuple[Tensor, Tensor]:
     """Each point's cell ``[2, A]`` and stride ``[A]``, by level, row and column."""
-    cells = [cell_grid(level.rows, level.columns, like).flatten(1) for level in geometry.levels]
-    steps = [torch.full_like(cell[0], stride) for cell, stride in zip(cells, strides, strict=True)]
-    return torch.cat(cells, 1), torch.cat(steps)
+    table, first = [], 0
+    for level, stride in zip(geometry.levels, strides, strict=True):
+        table += [first, level.columns, stride]
+        first += level.rows * level.columns
+    levels = constant(table, torch.int64, like.device).view(-1, 3)
+    point = torch.arange(first, device=like.device)
+    start, columns, step = levels[(point[:, None] >= levels[1:, 0]).sum(1)].unbind(1)
+    place = point - start
+    return torch.stack([place % columns, place // columns]).to(like.dtype), step.to(like.dtype)
 
 
 def image_sides(geometry: Geometry, like: Tensor) -> Tensor:

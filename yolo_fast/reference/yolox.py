@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as bce
+from torch.nn.functional import pad
 
 from yolo_fast.geometry import Geometry
 from yolo_fast.heads import YOLOX
@@ -51,8 +52,10 @@ def _simota(outputs: Tensor, objects: Objects, head: YOLOX, geometry: Geometry) 
         some = objects.take(block)
         nearby.index_add_(0, some.image, _is_near(some, centre[:, None], radius).to(nearby.dtype))
     is_candidate, point = (nearby > 0).sort(descending=True, stable=True)
-    width = count if torch.compiler.is_compiling() or not batch else max(int(is_candidate.sum(1).max()), 1)
-    is_candidate, point = is_candidate[:, :width], point[:, :width]
+    most = min(head.top_k, count)
+    width = pad(is_candidate.sum(1), (0, 1), value=most).max().item()
+    listed = torch.arange(width, device=outputs.device)
+    is_candidate, point = is_candidate[:, listed], point[:, listed]
     output = outputs.gather(2, point[:, None].expand(-1, channels, -1))
     predicted = _boxes(output[:, :4].transpose(0, 1), cell[:, point], stride[point])
 
@@ -71,7 +74,6 @@ def _simota(outputs: Tensor, objects: Objects, head: YOLOX, geometry: Geometry) 
         cost = class_cost[some.image, some.label] - head.iou_cost * (overlap + 1e-8).log()
         cost = (cost + _FAR_COST * ~near).nan_to_num(-torch.inf).masked_fill(~usable, torch.inf)
 
-        most = min(head.top_k, width)
         wanted = overlap.nan_to_num(0).where(usable, 0).topk(most).values.sum(1).long().clamp(min=1)
         cheapest, places = cost.argsort(stable=True)[:, :most], torch.arange(most, device=cost.device)
         taken = torch.zeros_like(usable).scatter(1, cheapest, places < wanted[:, None])

@@ -1,5 +1,6 @@
-"""Files objects under the slots that they claim, and under their images.
+"""One pass over the target rows: checks them, finds each one's best anchor, and lists it by slot and image.
 
+The lists stand in for sorting the rows and padding each image's to the longest, which would wait for the GPU.
 Rows come in any order, so each is pushed on a linked list by an atomic exchange. The order within a list
 varies from run to run, but its readers take only maxima, minima and unions, which do not. An object's number
 starts from 1; 0 ends a list.
@@ -25,7 +26,7 @@ _PADDING, _LEAST, _GREATEST = tl.constexpr(PADDING), tl.constexpr(LEAST), tl.con
 _MAX_COUNT = 2**31 - 1024
 
 
-class Claims(NamedTuple):
+class ObjectLists(NamedTuple):
     status: Any
     slot_lists: Any  # [N, slots]: the first object on each slot
     image_counts: Any  # [N]
@@ -54,7 +55,7 @@ def as_floats(sizes: Sequence[Sequence[float]]) -> tuple[tuple[float, float], ..
     return tuple((float(width), float(height)) for width, height in sizes)
 
 
-def allocate(geometry: Geometry, objects: int, device: torch.device) -> Claims:
+def allocate(geometry: Geometry, objects: int, device: torch.device) -> ObjectLists:
     """Empty lists, with room for this many objects."""
     batch, slots = geometry.batch, geometry.batch * geometry.boxes
     if max(objects, slots) > _MAX_COUNT:
@@ -65,18 +66,20 @@ def allocate(geometry: Geometry, objects: int, device: torch.device) -> Claims:
     status, slot_lists, image_counts, image_lists = zeros.split_with_sizes(sizes)
     boxes = torch.empty((objects + 1, 4), dtype=torch.float32, device=device)
     links = torch.empty((objects + 1, 2 + len(geometry.levels)), dtype=torch.int32, device=device)
-    return Claims(status, slot_lists, image_counts, image_lists, boxes, links)
+    return ObjectLists(status, slot_lists, image_counts, image_lists, boxes, links)
 
 
-def claim(rows: torch.Tensor, geometry: Geometry, classes: int, anchors: Anchors, masks: Masks) -> Claims:
+def list_objects(
+    rows: torch.Tensor, geometry: Geometry, classes: int, anchors: Anchors, masks: Masks
+) -> ObjectLists:
     """File each row under its image, and on every level that has its best anchor by shape."""
-    claims = allocate(geometry, len(rows), rows.device)
+    lists = allocate(geometry, len(rows), rows.device)
     height, width = geometry.image_size
-    _claim_rows[(blocks(len(rows)),)](
-        rows, rows.stride(), len(rows), geometry.batch, geometry.boxes, claims, grids(geometry),
+    _list_rows[(blocks(len(rows)),)](
+        rows, rows.stride(), len(rows), geometry.batch, geometry.boxes, lists, grids(geometry),
         as_floats(anchors), float(width), float(height), classes, masks, **LAUNCH,
     )  # fmt: skip
-    return claims
+    return lists
 
 
 @triton.jit
@@ -85,60 +88,60 @@ def cell_of(centre: tl.tensor, cells: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def link(claims: Claims, number: tl.tensor, field: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
-    return claims.links + number.to(tl.int64) * (2 + LEVELS) + field
+def link(lists: ObjectLists, number: tl.tensor, field: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    return lists.links + number.to(tl.int64) * (2 + LEVELS) + field
 
 
 @triton.jit
-def box_of(claims: Claims, number: tl.tensor) -> Box:
+def box_of(lists: ObjectLists, number: tl.tensor) -> Box:
     """An empty box for object 0."""
-    return read_box(Channels(claims.boxes + number.to(tl.int64) * 4, 1), 0, number > 0)
+    return read_box(Channels(lists.boxes + number.to(tl.int64) * 4, 1), 0, number > 0)
 
 
 @triton.jit
-def label_of(claims: Claims, number: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
-    return tl.load(link(claims, number, 0, LEVELS), number > 0, -1)
+def label_of(lists: ObjectLists, number: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    return tl.load(link(lists, number, 0, LEVELS), number > 0, -1)
 
 
 @triton.jit
-def next_in_image(claims: Claims, number: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
-    return tl.load(link(claims, number, 1, LEVELS), number > 0, 0)
+def next_in_image(lists: ObjectLists, number: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    return tl.load(link(lists, number, 1, LEVELS), number > 0, 0)
 
 
 @triton.jit
-def next_on_slot(claims: Claims, number: tl.tensor, level: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
-    return tl.load(link(claims, number, 2 + level, LEVELS), number > 0, 0)
+def next_on_slot(lists: ObjectLists, number: tl.tensor, level: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    return tl.load(link(lists, number, 2 + level, LEVELS), number > 0, 0)
 
 
 @triton.jit
 def winner(
-    claims: Claims, first: tl.tensor, level: tl.tensor, LEVELS: tl.constexpr, LAST: tl.constexpr
+    lists: ObjectLists, first: tl.tensor, level: tl.tensor, LEVELS: tl.constexpr, LAST: tl.constexpr
 ) -> tl.tensor:
     """The last, or else the first, row on each list; 0 for an empty one."""
     best, number = first, first
     while tl.max(number) > 0:
         best = tl.where((number > 0) & ((number > best) == LAST), number, best)
-        number = next_on_slot(claims, number, level, LEVELS)
+        number = next_on_slot(lists, number, level, LEVELS)
     return best
 
 
 @triton.jit
 def add_to_image(
-    claims: Claims, number: tl.tensor, image: tl.tensor, box: Box, mask: tl.tensor, LEVELS: tl.constexpr
+    lists: ObjectLists, number: tl.tensor, image: tl.tensor, box: Box, mask: tl.tensor, LEVELS: tl.constexpr
 ) -> None:
-    at = claims.boxes + number.to(tl.int64) * 4
+    at = lists.boxes + number.to(tl.int64) * 4
     for i in tl.static_range(4):
         tl.store(at + i, box[i], mask)
-    turn = tl.atomic_add(claims.image_counts + image, 1, mask, sem="relaxed")
+    turn = tl.atomic_add(lists.image_counts + image, 1, mask, sem="relaxed")
     chain = image.to(tl.int64) * CHAINS + tl.where(mask, turn, 0) % CHAINS
-    following = tl.atomic_xchg(claims.image_lists + chain, number, mask, sem="relaxed")
-    tl.store(link(claims, number, 1, LEVELS), following, mask)
+    following = tl.atomic_xchg(lists.image_lists + chain, number, mask, sem="relaxed")
+    tl.store(link(lists, number, 1, LEVELS), following, mask)
 
 
 @triton.jit
-def spoil(claims: Claims) -> tl.tensor:
+def nan_if_bad(lists: ObjectLists) -> tl.tensor:
     """A factor that is NaN if a row was bad, and otherwise 1."""
-    return tl.where(tl.load(claims.status + BAD) > 0, float("nan"), 1.0)
+    return tl.where(tl.load(lists.status + BAD) > 0, float("nan"), 1.0)
 
 
 @triton.jit
@@ -157,13 +160,13 @@ def _best_anchor(width: tl.tensor, height: tl.tensor, anchors: tl.tuple) -> tl.t
 
 
 @triton.jit(do_not_specialize=["count", "batch", "slots"])
-def _claim_rows(
+def _list_rows(
     rows: tl.tensor,
     strides: tl.tuple,
     count: tl.tensor,
     batch: tl.tensor,
     slots: tl.tensor,
-    claims: Claims,
+    lists: ObjectLists,
     levels: tl.tuple,
     anchors: tl.tuple,
     width: float,
@@ -178,13 +181,13 @@ def _claim_rows(
     for i in tl.static_range(4):
         good &= (box[i] >= _LEAST) & (box[i] <= _GREATEST)
     tl.atomic_add(
-        claims.status + BAD, tl.sum((live & ~good & (image != _PADDING)).to(tl.int32)), sem="relaxed"
+        lists.status + BAD, tl.sum((live & ~good & (image != _PADDING)).to(tl.int32)), sem="relaxed"
     )
 
     valid, number = good & (box.w > 0) & (box.h > 0), row + 1
-    owner = tl.where(valid, image, 0.0).to(tl.int32)
-    tl.store(link(claims, number, 0, len(MASKS)), tl.where(valid, label, 0.0).to(tl.int32), valid)
-    add_to_image(claims, number, owner, box, valid, len(MASKS))
+    image_index = tl.where(valid, image, 0.0).to(tl.int32)
+    tl.store(link(lists, number, 0, len(MASKS)), tl.where(valid, label, 0.0).to(tl.int32), valid)
+    add_to_image(lists, number, image_index, box, valid, len(MASKS))
 
     dropped = (good & ~valid).to(tl.int32)
     best = _best_anchor(box.w * width, box.h * height, anchors)
@@ -195,8 +198,8 @@ def _claim_rows(
         here = valid & (anchor >= 0)
         slot = (anchor * grid.rows + cell_of(box.y, grid.rows)) * grid.columns + cell_of(box.x, grid.columns)
         following = tl.atomic_xchg(
-            claims.slot_lists + owner * slots + grid.start + slot, number, here, sem="relaxed"
+            lists.slot_lists + image_index * slots + grid.start + slot, number, here, sem="relaxed"
         )
-        tl.store(link(claims, number, 2 + level, len(MASKS)), following, here)
+        tl.store(link(lists, number, 2 + level, len(MASKS)), following, here)
         dropped += (here & (following > 0)).to(tl.int32)
-    tl.atomic_add(claims.status + DROPPED, tl.sum(dropped), sem="relaxed")
+    tl.atomic_add(lists.status + DROPPED, tl.sum(dropped), sem="relaxed")
