@@ -2,11 +2,15 @@
 // the reasons. A loss reads NaN as the objectness of a cell that fails, and Python then finds the cell.
 #pragma once
 
-#include "heads/views.h"
+#include "loss/passes.h"
 
 namespace yf {
 
 constexpr float kEmptyAtMost = 0.5f;
+
+// On the CPU a failed forward pass has raised, so backward need not check again.
+template <class Acc>
+constexpr bool kChecksEncoding = Acc::kForward || !Device::kCanPeek;
 
 // The highest of `highest` and a cell's first `count` values, in some lane. A negative one counts
 // as infinite, since it is no more a probability.

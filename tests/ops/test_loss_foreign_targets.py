@@ -54,6 +54,8 @@ def assert_refused(targets, head, backend, device, monkeypatch):
     pred = random_pred(head)
     with pytest.raises(ValueError, match=f"not this {head.kind}'s encoding: at .*image, row, column"):
         ops.yolo_loss([tensor.to(device) for tensor in pred], targets, head, backend=backend)
+    if backend == "cpu":
+        return
     with monkeypatch.context() as patch:  # as on a GPU, where to raise would be to wait
         patch.setattr(sys.modules["yolo_fast.ops.loss_passes"], "check_encoding", lambda *arguments: None)
         patch.setattr(sys.modules["yolo_fast.reference.loss"], "can_read", lambda tensor: False)

@@ -77,7 +77,7 @@ struct DarknetTerms {
       const Ints verdict =
           Acc::kForward ? judge(span, i, slot.in, mask) : load(verdicts + span.box + i, mask);
       auto wanted = targets.at(head, span, i, mask, verdict);
-      targets.check(head, mask, wanted);
+      if (kChecksEncoding<Acc>) targets.check(head, mask, wanted);
       const Mask positive = wanted.objectness != 0.0f;
       if (any(positive))
         emit_positives(acc, slot, span.place, cells_from(head, span.place, lane_index() + i), positive,

@@ -91,15 +91,14 @@ YF_INLINE Choice responsible(const V1& head, const Cursor& boxes, int lane, Floa
   return {best.iou > 0.0f ? best.box : nearest, best.iou};
 }
 
-// The confidences that an encoding has for the cells from `place`'s i-th on, with NaN if a cell is not one of
-// this head's.
-YF_INLINE Floats checked_confidences(const V1& head, const Views& encoded, Place place, int32_t i,
-                                     Mask mask) {
+// Whether the cells from `place`'s i-th on, whose first boxes have this confidence, are in this head's
+// layout.
+YF_INLINE bool is_own_encoding(const V1& head, const Views& encoded, Place place, int32_t i, Mask mask,
+                               Floats confidence) {
   const auto stored = [&](Part part) { return encoded.at(head, part, place).moved(i); };
   const Cursor boxes = stored(Part::kBox), confidences = stored(Part::kObjectness),
                classes = stored(Part::kClasses);
   const Level& level = head.levels[0];
-  const Floats confidence = confidences.load(0, mask);
   const Mask has_object = confidence != 0.0f;
   Floats in_empty = splat(0.0f);
   for (const int lane : SetLanes(mask & !has_object)) {
@@ -124,7 +123,7 @@ YF_INLINE Floats checked_confidences(const V1& head, const Views& encoded, Place
     fits &= !any(has_object & !(is_box & is_objectness(confidence, x)));
     for (const int lane : SetLanes(has_object)) fits &= has_a_class(classes.turned(lane), head.num_classes);
   }
-  return fits ? confidence : select(mask, kNaN, confidence);
+  return fits;
 }
 
 struct V1Terms {
@@ -154,8 +153,9 @@ struct V1Terms {
       const Mask mask = first_lanes(span.count - i);
       confidences.in.moved(i).look_ahead(1);
       const Ints firsts = is_encoded ? splat(0) : load(cells.firsts + span.box + i, mask);
-      Floats wanted =
-          is_encoded ? checked_confidences(head, encoded, span.place, i, mask) : to_float(min(firsts, 1));
+      Floats wanted = is_encoded ? stored(Part::kObjectness, i).load(0, mask) : to_float(min(firsts, 1));
+      if (kChecksEncoding<Acc> && is_encoded && !is_own_encoding(head, encoded, span.place, i, mask, wanted))
+        wanted = select(mask, kNaN, wanted);
       Ints chosen = splat(-1);
       for (const int lane : SetLanes(wanted != 0.0f)) {
         const int32_t row = cells.row(at_lane(firsts, lane)),

@@ -94,6 +94,7 @@ class Device {
 
   // A value that tasks wrote, where reading it means no wait; a GPU gives 0.
   static int32_t peek(const int32_t* value) { return *value; }
+  static constexpr bool kCanPeek = true;
 
  private:
   void run(int64_t count, int64_t cost, void (*range)(const void*, int64_t, int64_t), const void* task);

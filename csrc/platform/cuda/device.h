@@ -182,6 +182,7 @@ class Device {
   }
 
   static int32_t peek(const int32_t*) { return 0; }
+  static constexpr bool kCanPeek = false;
 
   // The one call that waits: for results whose length depends on the data.
   template <class T>
