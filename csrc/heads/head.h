@@ -7,7 +7,7 @@
 //   a constructor from Fields     which reads its options
 //   view(tensors)                 where the numbers of a prediction, or of its gradient, lie
 //   scoring(device)               how `detect` scores its boxes
-//   decode(channels, place)       one box in pixels
+//   decode(channels, place)       one box in pixels; with kRotated, decode(channels, angle, place)
 //   loss(pass)                    for Forward and Backward (loss/passes.h), defined in FAMILY/loss.cpp
 //   encode(...), assign(...)      where it has them
 #pragma once
@@ -38,7 +38,7 @@ struct AssignResults {
 };
 
 struct Head {
-  static constexpr bool kNormalized = false;
+  static constexpr bool kNormalized = false, kRotated = false;
 
   int32_t batch, boxes = 0, num_classes, level_count = 0;
   float height, width;  // of the image

@@ -85,8 +85,13 @@ class HeadSource {
   YF_INLINE Box box(int64_t image, int32_t index) const {
     const Place place = place_of(image, index);
     const OneCell at{views_.at(head_, Part::kBox, place)};
-    const Rectangles box =
-        visit_in_kernel(any_head_, [&](const auto& head) { return head.decode(at, place); });
+    const Rectangles box = visit_in_kernel(any_head_, [&](const auto& head) {
+      if constexpr (std::decay_t<decltype(head)>::kRotated) {
+        return Rectangles{};  // RotatedHeadSource has it
+      } else {
+        return head.decode(at, place);
+      }
+    });
     return {mine(box.x.low), mine(box.y.low), mine(box.x.high), mine(box.y.high)};
   }
 
@@ -102,7 +107,7 @@ class HeadSource {
     views_.at(head_, Part::kBox, place_of(image, index)).prefetch(1, scoring_.box_channels);
   }
 
- private:
+ protected:
   YF_INLINE bool fits_cache() const {
     return 1.0f * head_.batch * boxes() * (scoring_.box_channels + 1.0f + classes()) < 1 << 17;
   }
@@ -142,6 +147,29 @@ class HeadSource {
   Scoring scoring_;
   bool prefiltered_;
   bool flat_[kMaxLevels] = {};
+};
+
+// The same for a head of rotated boxes.
+class RotatedHeadSource : public HeadSource {
+ public:
+  using HeadSource::HeadSource;
+
+  static bool is_for(const Plan& plan) {
+    return std::visit([](const auto& head) { return std::decay_t<decltype(head)>::kRotated; }, plan.head);
+  }
+
+  YF_INLINE Rotated box(int64_t image, int32_t index) const {
+    const Place place = place_of(image, index);
+    const OneCell at{views_.at(head_, Part::kBox, place)}, angle{views_.at(head_, Part::kExtra, place)};
+    const RotatedBox<Floats> box = visit_in_kernel(any_head_, [&](const auto& head) {
+      if constexpr (std::decay_t<decltype(head)>::kRotated) {
+        return head.decode(at, angle.load(0, Mask{}), place);
+      } else {
+        return RotatedBox<Floats>{};
+      }
+    });
+    return {mine(box.x), mine(box.y), mine(box.w), mine(box.h), mine(box.angle)};
+  }
 };
 
 }  // namespace yf::nms

@@ -36,8 +36,6 @@ class Kernels(ABC):
     @staticmethod
     def supports(job: Job) -> bool:
         """Whether it has a kernel for ``job``. This answers for the native modules."""
-        if job.head is not None and job.op == "detect" and job.head.box_columns != 4:
-            return False
         return job.head is None or job.head.kind in _NATIVE_KINDS
 
     @abstractmethod

@@ -38,9 +38,10 @@ struct V5Terms {
            focal_cross_entropy(head, Logistic(logit), target, head.obj_pos_weight);
   }
 
-  // Clears a span's gradient, and emits the objectness of its slots that have no entry.
+  // Clears a span's gradient, and emits the objectness of its slots that have no entry. Until the entries are
+  // `chained` that is all of them, and emit_positives must overwrite the rest.
   template <class Acc>
-  YF_INLINE void emit_negatives(Acc& acc, const Span& span) const {
+  YF_INLINE void emit_negatives(Acc& acc, const Span& span, bool chained = true) const {
     const InOut first = acc.at(head, pred, Part::kBox, span.place);
     const int32_t* chains = entries.chains + span.box;
     acc.clear(first, span.count, 5 + head.num_classes);
@@ -48,7 +49,7 @@ struct V5Terms {
     for (int32_t i = 0; i < span.count; i += kLanes) {
       const Mask mask = first_lanes(span.count - i);
       const InOut slot = first.moved(i);
-      const Ints links = load(chains + i, mask);
+      const Ints links = chained ? load(chains + i, mask) : splat(0);
       const Floats logit = Acc::kForward ? slot.load(4, mask) : load(logits + span.box + i, mask);
       if constexpr (Acc::kForward) {
         slot.in.moved(0, 4).look_ahead(1);
@@ -84,7 +85,7 @@ struct V5Terms {
   // classes.
   template <class Acc>
   YF_INLINE void emit_labels_of_entry(Acc& acc, int64_t task) const {
-    const int64_t pair = task / kSteps, anchors = entries.first_anchor[head.level_count];
+    const int64_t pair = task / kSteps, anchors = entries.anchors;
     const auto row = static_cast<int32_t>(pair / anchors), step = static_cast<int32_t>(task % kSteps);
     const Object object = entries.objects.at(row);
     if (object.image < 0) return;
@@ -166,16 +167,26 @@ struct V5Terms {
   }
 };
 
-// A run's tasks: first those of the spans, and then any for emit_labels_of_entry.
-template <bool kNegatives, bool kPositives>
+// First the spans, and then any tasks for emit_labels_of_entry.
+template <bool kWithNegatives>
 struct V5Tasks : V5Terms {
   template <class Acc>
   YF_INLINE void operator()(int64_t task, Acc& acc) const {
-    if (kSplitsSpans && kPositives && task >= spans.count())
-      return emit_labels_of_entry(acc, task - spans.count());
+    if (kSplitsSpans && task >= spans.count()) return emit_labels_of_entry(acc, task - spans.count());
     const Span span = spans.at(head, task);
-    if (kNegatives) emit_negatives(acc, span);
-    if (kPositives) emit_positives(acc, span);
+    if (kWithNegatives) emit_negatives(acc, span);
+    emit_positives(acc, span);
+  }
+};
+
+// A GPU's backward pass chains the entries while it streams out the gradient.
+struct ChainsAndNegatives : V5Terms {
+  YF_SHARED int64_t chain_tasks() const { return int64_t{head.batch} * entries.anchors; }
+
+  template <class Acc>
+  YF_INLINE void operator()(int64_t task, Acc& acc) const {
+    if (task < chain_tasks()) return chain_entries(head, entries, task);
+    emit_negatives(acc, spans.at(head, task - chain_tasks()), false);
   }
 };
 
@@ -183,24 +194,23 @@ struct V5Tasks : V5Terms {
 
 template <class Pass>
 void V5::loss(Pass& pass) const {
-  const Entries entries = find_entries(pass.device, *this, pass.targets[0]);
+  const Entries entries = prepare_entries(pass.device, *this, pass.targets[0]);
   pass.status = entries.objects.status;
   const Spans spans(*this, {&pass.pred, pass.grads});
   float* logits = reinterpret_cast<float*>(pass.saved);
   const int64_t rows = entries.objects.count;
-  const int64_t label_tasks =
-      kSplitsSpans && num_classes > 1 ? rows * entries.first_anchor[level_count] * kSteps : 0;
+  const int64_t label_tasks = kSplitsSpans && num_classes > 1 ? rows * entries.anchors * kSteps : 0;
   const int64_t cost =
       spans.cost(Pass::kForward ? 6 : 2 + num_classes / 8) + spans.share_of(10 * rows) * (100 + num_classes);
   pass.reserve(spans.count() + label_tasks);
   if constexpr (kSplitsSpans && !Pass::kForward) {
-    pass.run(spans.count(), cost, V5Tasks<true, false>{{*this, pass.pred, spans, entries, logits}});
+    const ChainsAndNegatives first{{*this, pass.pred, spans, entries, logits}};
+    pass.run(first.chain_tasks() + spans.count(), cost, first);
     const Spans longer(*this, {&pass.pred, pass.grads}, false, 4 * kTaskBoxes);  // positives are sparse
-    pass.run(longer.count() + label_tasks, cost,
-             V5Tasks<false, true>{{*this, pass.pred, longer, entries, logits}});
+    pass.run(longer.count() + label_tasks, cost, V5Tasks<false>{{*this, pass.pred, longer, entries, logits}});
   } else {
-    pass.run(spans.count() + label_tasks, cost,
-             V5Tasks<true, true>{{*this, pass.pred, spans, entries, logits}});
+    chain_all_entries(pass.device, *this, entries);
+    pass.run(spans.count() + label_tasks, cost, V5Tasks<true>{{*this, pass.pred, spans, entries, logits}});
   }
 }
 

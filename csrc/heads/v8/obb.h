@@ -9,6 +9,7 @@ namespace yf {
 struct V8Obb : V8 {
   static constexpr const char* kName = "YOLOv8OBB";
   enum Term { kBox, kClass, kDistance, kAngle, kTerms };
+  static constexpr bool kRotated = true;
   static constexpr int kWeightedTerms = kTerms;
 
   float lambda_angle, min_side;
@@ -32,6 +33,10 @@ struct V8Obb : V8 {
                                                    Floats angle) {
     const RotatedBox<Floats> box = to_box(cells, distances, angle);
     return {box.x * stride, box.y * stride, box.w * stride, box.h * stride, angle};
+  }
+
+  YF_INLINE RotatedBox<Floats> decode(const OneCell& box, Floats angle, Place place) const {
+    return to_pixel_box(levels[place.level].stride, in_every_lane(place), distances(box), angle);
   }
 
   template <class Pass>

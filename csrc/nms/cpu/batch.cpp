@@ -154,6 +154,9 @@ void multiclass(const Context& context, const Tensor& boxes, const Tensor& score
 void detect(const Context& context, const Plan& plan, const std::vector<Tensor>& pred, const Options& options,
             const Detections& found) {
   Device device(context);
+  if (RotatedHeadSource::is_for(plan)) {
+    return post_process(context, RotatedHeadSource(device, plan, pred, options), options, found);
+  }
   post_process(context, HeadSource(device, plan, pred, options), options, found);
 }
 
