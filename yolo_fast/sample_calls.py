@@ -11,6 +11,7 @@ from torch import Tensor
 
 from yolo_fast import heads, ops
 from yolo_fast.backends.base import Job, Kernels
+from yolo_fast.detections import Detections
 from yolo_fast.heads import Head
 from yolo_fast.samples import make_pred, make_rows, make_targets
 
@@ -51,6 +52,10 @@ class Inputs(NamedTuple):
         boxes, scores = self.batch(rotated)
         return boxes[0], scores[0, :, 0]
 
+    def points(self) -> Tensor:
+        """``[N, 5]``: some of each image's points."""
+        return torch.arange(5 * _BATCH, device="cpu").view(_BATCH, 5).to(self.device)
+
     def labels(self) -> Tensor:
         """For ``one_list``."""
         return self.batch()[1][0].argmax(1)
@@ -74,6 +79,12 @@ def _multiclass_nms(inputs: Inputs, keywords: dict[str, Any]) -> Any:
     return ops.multiclass_nms(*inputs.batch(rotated), multi_label=True, max_detections=20, **keywords)
 
 
+def _masks(inputs: Inputs, keywords: dict[str, Any]) -> Tensor:
+    boxes, indices = inputs.batch()[0][:, :5], inputs.points()
+    found = Detections(boxes, indices, indices, indices, indices[:, 0])
+    return ops.masks(inputs.pred(), found, inputs.head, image_size=_SIZE, **keywords)
+
+
 class Op(NamedTuple):
     call: Callable[[Inputs, dict[str, Any]], Any]  # the dict holds keywords for the op
     heads: str = "none"  # which heads it takes: "none", "all" or "some"
@@ -87,6 +98,8 @@ OPS = {
     ),
     "assign": Op(lambda x, k: ops.assign(x.pred(), **x.targets(), **k), "some"),
     "detect": Op(_detect, "some", ((), ("diou",), ("probiou",))),
+    "masks": Op(_masks, "some"),
+    "mask_iou": Op(lambda x, k: ops.mask_iou(*(x.batch()[1] > 0.5).mT, **k)),
     "multiclass_nms": Op(_multiclass_nms, options=((), ("diou",), ("rotated",), ("probiou",))),
     "nms": Op(lambda x, k: ops.nms(*x.one_list(), 0.5, **k)),
     "batched_nms": Op(lambda x, k: ops.batched_nms(*x.one_list(), x.labels(), 0.5, **k)),
@@ -109,11 +122,18 @@ KEYWORDS: dict[str, dict[str, Any]] = {
 def jobs() -> Iterator[Job]:
     """Every op, with each built-in head and each set of options that it has a kernel for."""
     for name, op in OPS.items():
-        for head in [None] if op.heads == "none" else [kind() for kind in heads.BUILT_IN.values()]:
+        for head in [None] if op.heads == "none" else _heads(name):
             for options in op.options:
                 job = Job(name, head, options)
                 if Kernels.supports(job) and (op.heads != "some" or _is_accepted(job)):
                     yield job
+
+
+def _heads(op: str) -> list[Head]:
+    """A head of each kind, and YOLO26's where that takes other kernels."""
+    plain = [kind() for kind in heads.BUILT_IN.values()]
+    variants = [head.yolo26() for head in plain if isinstance(head, heads.YOLOv8)]
+    return [*plain, *(head for head in variants if Job(op, head).assigns_by_extras)]
 
 
 def _is_accepted(job: Job) -> bool:
@@ -126,7 +146,8 @@ def _is_accepted(job: Job) -> bool:
 
 def call(job: Job, backend: str, device: torch.device) -> list[Tensor]:
     """The op's results. The head is a small one of the same kind as the job's."""
-    head: Head | None = job.head and heads.BUILT_IN[job.head.kind](num_classes=_CLASSES)
+    kind: Any = job.head and heads.BUILT_IN[job.head.kind]
+    head = kind and (kind.yolo26 if job.assigns_by_extras else kind)(num_classes=_CLASSES)
     keywords = {name: value for option in job.options for name, value in KEYWORDS[option].items()}
     results = OPS[job.op].call(Inputs(head, device), {"backend": backend, **keywords})
     return [results] if isinstance(results, Tensor) else list(results)

@@ -1,11 +1,13 @@
 // One set of bindings, linked into a module for each instruction set and into the CUDA module.
 #include "bindings/casters.h"
 #include "bindings/loss.h"
+#include "bindings/masks.h"
 #include "bindings/nms.h"
 
 PYBIND11_MODULE(kernels, module) {
   module.attr("source_hash") = yf::kSourceHash;
   module.def("probe", &yf::probe);
   yf::bind_loss(module);
+  yf::bind_masks(module);
   yf::nms::bind(module);
 }

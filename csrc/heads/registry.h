@@ -9,11 +9,12 @@
 #include "heads/v8/head.h"
 #include "heads/v8/obb.h"
 #include "heads/v8/pose.h"
+#include "heads/v8/seg.h"
 #include "heads/yolox/head.h"
 
 namespace yf {
 
-using AnyHead = std::variant<V1, V2, V3, V5, V8, V8Obb, V8Pose, Yolox>;
+using AnyHead = std::variant<V1, V2, V3, V5, V8, V8Obb, V8Pose, V8Seg, Yolox>;
 
 struct Plan {
   AnyHead head;

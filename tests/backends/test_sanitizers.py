@@ -17,7 +17,7 @@ from yolo_fast import YOLOv1, backends
 from yolo_fast.backends import native
 from yolo_fast.ops.plan import Plan
 
-FUZZERS = ["fuzz_loss", "fuzz_nms"]
+FUZZERS = ["fuzz_loss", "fuzz_masks", "fuzz_nms"]
 SURVIVED = "The fuzzers found nothing. An overflow on purpose follows, to show that one is reported."
 
 

@@ -59,7 +59,7 @@ def test_without_objects_only_scores_learn(batch, head, backend, device):
     pred, rows, extras = task_case(head, 0, batch)
     result = run(pred, rows, head, backend, device, **extras)
     assert result.loss.isfinite()
-    assert {name for name, term in result.terms.items() if term != 0} <= {"class", "semantic"}
+    assert {name for name, term in result.terms.items() if term != 0} <= {"class"}
     assert [i for i, grad in enumerate(result.grads[:4]) if grad.any()] == ([1] if batch else [])
 
 

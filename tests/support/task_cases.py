@@ -4,7 +4,7 @@ import pytest
 import torch
 from loss_cases import SIZE, random_pred, random_rows
 
-from yolo_fast import YOLOv8OBB, YOLOv8Pose, YOLOv8Seg
+from yolo_fast import Detections, YOLOv8OBB, YOLOv8Pose, YOLOv8Seg
 
 TASK_HEADS = {
     "seg": YOLOv8Seg(4, reg_max=8, num_prototypes=5),
@@ -49,3 +49,18 @@ def as_map(rows, masks, batch):
         for number, row in enumerate(own, 1):
             left[row] = painted[image] == number
     return painted, left
+
+
+def mask_case(prototypes, size, batch=2, count=6, seed=0):
+    """``pred``, detections and a head, for ``prototypes`` of shape ``(P, h, w)``. The last is padding."""
+    head, generator = (
+        YOLOv8Seg(1, reg_max=1, num_prototypes=prototypes[0]),
+        torch.Generator().manual_seed(seed),
+    )
+    pred = [*random_pred(head, batch, size, seed)[:3], torch.randn(batch, *prototypes, generator=generator)]
+    corners = (1.4 * torch.rand(batch, count, 2, 2, generator=generator) - 0.2).sort(2).values
+    corners[:, :1] = torch.tensor([[0.0], [1]])
+    indices = torch.randint(pred[0].shape[2], (batch, count), generator=generator)
+    indices[:, -1:] = -1
+    boxes = (corners * torch.tensor(size[::-1])).flatten(2)
+    return pred, Detections(boxes, indices.float(), indices, indices, (indices >= 0).sum(1)), head

@@ -5,7 +5,17 @@ from typing import Any, NamedTuple
 
 from yolo_fast.heads import Head
 
-_NATIVE_KINDS = ("YOLOv1", "YOLOv2", "YOLOv3", "YOLOv5", "YOLOv8", "YOLOv8OBB", "YOLOv8Pose", "YOLOX")
+_NATIVE_KINDS = (
+    "YOLOv1",
+    "YOLOv2",
+    "YOLOv3",
+    "YOLOv5",
+    "YOLOv8",
+    "YOLOv8OBB",
+    "YOLOv8Pose",
+    "YOLOv8Seg",
+    "YOLOX",
+)
 
 
 class Unavailable(RuntimeError):
@@ -20,7 +30,13 @@ class Job(NamedTuple):
     options: tuple[str, ...] = ()  # the choices that take another kernel, such as an overlap rule
 
     def __str__(self) -> str:
-        return ", ".join([self.op, *([self.head.kind] if self.head else []), *self.extensions, *self.options])
+        kind = [self.head.kind + " (YOLO26)" * self.assigns_by_extras] if self.head else []
+        return ", ".join([self.op, *kind, *self.extensions, *self.options])
+
+    @property
+    def assigns_by_extras(self) -> bool:
+        """Whether it runs one of YOLO26's assigners, which have kernels of their own."""
+        return self.head is not None and self.head.assigns_by_extras and self.op in ("yolo_loss", "assign")
 
     @property
     def extensions(self) -> tuple[str, ...]:

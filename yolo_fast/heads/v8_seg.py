@@ -11,7 +11,13 @@ from yolo_fast.geometry import Geometry, Shape, show
 from yolo_fast.heads.checks import require_counts
 from yolo_fast.heads.v8 import YOLOv8
 
-_MASK_TYPES = (torch.uint8, torch.int32, torch.float32)
+_MASK_TYPES = (torch.uint8, torch.bool, torch.int32, torch.int64, torch.float32)
+MAX_SIDE = 2**15 - 1  # the kernels number a plane's pixels in 32 bits
+
+
+def check_sides(name: str, size: Shape) -> None:
+    if size[0] > MAX_SIDE or size[1] > MAX_SIDE:
+        raise ValueError(f"{name} may have {MAX_SIDE} pixels per side, got {size[0]} x {size[1]}")
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,7 @@ class YOLOv8Seg(YOLOv8):
         lambda_mask: the weight of the masks' cross-entropy, within each object's box and over its area.
         assign_by_mask: the assignment's overlap is the mean of the CIoU and the IoU of the masks.
         semantic: ``pred`` may end with class logits ``[N, C, h, w]``, whose target is the class of the
-            smallest object at each pixel. Without them the ``semantic`` term is 0.
+            smallest object at each pixel. Without them, or without a matched point, that term is 0.
         lambda_semantic: the weight of that term, half cross-entropy and half Dice loss.
     """
 
@@ -66,6 +72,7 @@ class YOLOv8Seg(YOLOv8):
         shapes = self.shapes(geometry)[: max(len(given), 4)]
         for i in range(3, min(len(shapes), len(given))):
             if len(given[i]) == 4 and given[i][2] > 0 and given[i][3] > 0:
+                check_sides(f"pred[{i}]", given[i][2:])
                 shapes[i] = (*shapes[i][:2], given[i][2], given[i][3])
         return shapes
 
@@ -88,6 +95,7 @@ class YOLOv8Seg(YOLOv8):
         shape = (shape[0], *shape[2:]) if name == "mask_map" else shape
         if len(shape) != 3 or shape[0] != count or shape[1] == 0 or shape[2] == 0:
             raise ValueError(f"{name} must be [{count}, h, w], one per {each}, got {show([shape])}")
+        check_sides(name, shape[1:])
         if extras[0].dtype not in _MASK_TYPES:
             raise TypeError(f"{name} must be {' or '.join(map(str, _MASK_TYPES))}, got {extras[0].dtype}")
 

@@ -7,6 +7,7 @@ from yolo_fast.ops.encode import encode_targets
 from yolo_fast.ops.flow_loss import flow_loss
 from yolo_fast.ops.keypoints import keypoints
 from yolo_fast.ops.loss import yolo_loss
+from yolo_fast.ops.mask_iou import mask_iou
 from yolo_fast.ops.masks import masks
 from yolo_fast.ops.multiclass_nms import multiclass_nms
 from yolo_fast.ops.nms import batched_nms, nms
@@ -22,6 +23,7 @@ __all__ = [
     "encode_targets",
     "flow_loss",
     "keypoints",
+    "mask_iou",
     "masks",
     "multiclass_nms",
     "nms",

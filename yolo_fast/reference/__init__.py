@@ -6,6 +6,7 @@ from yolo_fast.reference.detect import detect
 from yolo_fast.reference.encode import encode_targets
 from yolo_fast.reference.instances import flow_loss, keypoints, masks
 from yolo_fast.reference.loss import yolo_loss
+from yolo_fast.reference.mask_iou import mask_iou
 from yolo_fast.reference.nms import batched_nms, multiclass_nms, nms, nms_rotated, soft_nms
 from yolo_fast.reference.pack import pack_targets
 from yolo_fast.reference.registry import register
@@ -18,6 +19,7 @@ __all__ = [
     "encode_targets",
     "flow_loss",
     "keypoints",
+    "mask_iou",
     "masks",
     "multiclass_nms",
     "nms",

@@ -37,22 +37,32 @@ def keypoints(pred: Prediction, detections: Detections, head: Head, *, image_siz
 
 def _indices(detections: Detections, pred: Sequence[Tensor], geometry: Geometry) -> Tensor:
     """The detections' points. One that ``pred`` does not have is an error, or on a GPU padding."""
+    require_detections(detections)
+    check_detections(detections.boxes, detections.indices, geometry, pred[0].device)
+    check_indices(detections.indices, geometry)
+    return detections.indices.where(detections.indices < geometry.boxes, -1)
+
+
+def require_detections(detections: Detections) -> None:
     if not isinstance(detections, Detections):
         raise TypeError(f"detections must be what detect gives, got {type(detections).__name__}")
-    boxes, indices = detections.boxes, detections.indices
+
+
+def check_detections(boxes: Tensor, indices: Tensor, geometry: Geometry, device: torch.device) -> None:
     if indices.dim() != 2 or indices.shape[0] != geometry.batch or boxes.shape != (*indices.shape, 4):
         raise ValueError(
             f"detections must have boxes [{geometry.batch}, K, 4] and indices [{geometry.batch}, K], "
             f"got {show([boxes.shape, indices.shape])}"
         )
-    if boxes.device != pred[0].device or indices.device != pred[0].device:
-        raise ValueError(f"detections must be on {pred[0].device}, like pred, got {indices.device}")
-    known = indices < geometry.boxes
-    if can_read(indices) and not known.all():
+    if boxes.device != device or indices.device != device:
+        raise ValueError(f"detections must be on {device}, like pred, got {indices.device}")
+
+
+def check_indices(indices: Tensor, geometry: Geometry) -> None:
+    if can_read(indices) and (indices >= geometry.boxes).any():
         raise ValueError(
             f"detections must come from this pred, of {geometry.boxes} points, got {indices.max()}"
         )
-    return indices.where(known, -1)
 
 
 def flow_loss(

@@ -34,7 +34,7 @@ def loss(
     if head.semantic:
         has_logits = len(pred) > 4 and geometry.batch > 0
         error = _semantic_term(pred[4], targets, objects) if has_logits else pred[-1][:0].sum()
-        terms["semantic"] = head.lambda_semantic * error
+        terms["semantic"] = head.lambda_semantic * error * torch.ones_like(matched.weight).sum().clamp(max=1)
     return terms
 
 

@@ -1,0 +1,87 @@
+// The IoU of every pair of masks. Each mask is read once and becomes bits; a pair then counts common bits
+// only in the stretch of words where both have some.
+#include "masks/instances.h"
+#include "masks/planes.h"
+
+namespace yf {
+
+// The pixels of a row are 32 to a word, and each row starts a new word.
+struct MaskBits {
+  int32_t words;  // of one mask
+  int32_t* bits;
+
+  // By mask, zeroed: its pixels; how many words there are from its first set one on; the end of its last.
+  int32_t *areas, *from_first, *ends;
+};
+
+MaskBits to_mask_bits(Device& device, const Planes& planes) {
+  constexpr int32_t kWordsEach = kTaskElements / 32;  // of a task
+  const auto per_row = static_cast<int32_t>(ceil_div(planes.width, 32));
+  const int64_t count = planes.count, words = int64_t{per_row} * planes.height,
+                pieces = ceil_div(words, kWordsEach);
+  int32_t* notes = device.scratch<int32_t>(3 * count);
+  device.fill(notes, 0, 3 * count * sizeof(int32_t));
+  const MaskBits found{static_cast<int32_t>(words), device.scratch<int32_t>(count * words), notes,
+                       notes + count, notes + 2 * count};
+  device.teams(
+      count * pieces, 2 * min(words, int64_t{kWordsEach}) + 20, YF_TASK(int64_t task) {
+        const int64_t mask = task / pieces;
+        const auto begin = static_cast<int32_t>(task - mask * pieces) * kWordsEach;
+        int32_t area = 0, first = found.words, end = 0, y = begin / per_row, x = begin % per_row * 32;
+        for (int32_t i = begin; i < min(begin + kWordsEach, found.words); ++i) {
+          uint32_t word = 0;
+          for (int part = 0; part < 32; part += kLanes) {
+            const int64_t offset = planes.at(mask, 0, y, x + part);
+            word |= lane_bits(load_numbers(planes.data, offset, planes.column,
+                                           first_lanes(planes.width - x - part)) != 0.0f)
+                    << part;
+          }
+          if (is_leader()) found.bits[mask * found.words + i] = static_cast<int32_t>(word);
+          if (word) area += count_bits(word), first = min(first, i), end = i + 1;
+          x += 32;
+          if (x >= planes.width) x = 0, ++y;
+        }
+        if (!area || !is_leader()) return;
+        atomic_add(found.areas + mask, area);
+        atomic_max(found.from_first + mask, found.words - first);
+        atomic_max(found.ends + mask, end);
+      });
+  return found;
+}
+
+// The set bits of each lane: by pairs, fours and bytes, without the sign bit, which would overflow.
+YF_INLINE Ints count_lane_bits(Ints word) {
+  Ints x = word & 0x7fffffff;
+  x -= x >> 1 & 0x55555555;
+  x = (x & 0x33333333) + (x >> 2 & 0x33333333);
+  x = (x + (x >> 4)) & 0x0f0f0f0f;
+  x += x >> 8;
+  return ((x + (x >> 16)) & 0x3f) + (word >> 31 & 1);
+}
+
+void mask_iou(const Context& context, const Tensor& masks, const Tensor& others, const Tensor& iou) {
+  Device device(context);
+  Planes first = Planes::of(masks), second = Planes::of(others);
+  if (first.flattened().height == 1 && second.flattened().height == 1)
+    first = first.flattened(), second = second.flattened();
+  const MaskBits a = to_mask_bits(device, first), b = to_mask_bits(device, second);
+  const int64_t columns = second.count;
+  float* result = iou.as<float>();
+  device.teams(
+      first.count * columns, 20 + a.words / 16, YF_TASK(int64_t pair) {
+        const int64_t i = pair / columns, j = pair - i * columns;
+        const int32_t end = min(a.ends[i], b.ends[j]);
+        Ints counts = splat(0);
+        for (int32_t word = a.words - min(a.from_first[i], b.from_first[j]); word < end; word += kLanes) {
+          const Mask mask = first_lanes(end - word);
+          const Ints common =
+              load(a.bits + i * a.words + word, mask) & load(b.bits + j * a.words + word, mask);
+          counts += count_lane_bits(common);
+        }
+        const int32_t shared = sum_lanes(counts);
+        if (is_leader())
+          result[pair] = to_float(shared) / (to_float(a.areas[i] - shared + b.areas[j]) + 1e-7f);
+      });
+}
+
+}  // namespace yf
