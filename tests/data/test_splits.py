@@ -100,6 +100,22 @@ def test_a_list_and_coco_files_each_give_their_splits():
     assert splits() == {"train": images[:2], "val": images[2:4], "test": images[5:]}
 
 
+def test_a_list_that_a_yaml_overlooks_is_a_doubt_if_its_images_would_be_trained_on():
+    images = yolo()
+    text("data.yaml", "train: images\nnames: [a]"), listing("val.txt", images[2:])
+    with pytest.raises(DataError, match=r"val.txt holds out images .* --val"):
+        splits()
+    assert splits(val="val.txt") == {"train": images[:2], "val": images[2:]}
+
+
+@pytest.mark.parametrize("first", ["train.json", "boxes.json"])
+def test_a_coco_file_of_an_unknown_split_is_a_doubt(first):
+    train, val = coco(first, pairs("{}.jpg")), coco("eval.json", pairs("{}.jpg", None, [5]))
+    with pytest.raises(DataError, match=r"the split of .*eval.json is not known"):
+        splits()
+    assert splits(val="eval.json") == {"train": train, "val": val}
+
+
 def test_a_darknet_data_file_or_a_yaml_of_images_may_be_the_path():
     images = listing("data/train.txt", pairs("data/img/{}.jpg", "data/img/{}.txt"))
     text("data/obj.names", "nut\n"), text("data/obj.data", "train = data/train.txt\nnames = data/obj.names\n")

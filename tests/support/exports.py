@@ -531,3 +531,13 @@ def own_boxes_on_cocos_validation_images():
 def a_label_file_left_over_from_test_jpg():
     text("labels/test.txt", ROW)
     return {"all": yolo()}
+
+
+@export
+def tensorflow_tables():
+    def split(name):
+        rows = [f"{number}.jpg,64,48,nut" for number in numbered(name)]
+        listing(f"data/{name}_labels.csv", ["filename,width,height,class", *rows, *rows])
+        return pairs("images/{}.jpg", "annotations/{}.xml", numbered(name))
+
+    return each(split)

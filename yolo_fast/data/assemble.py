@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from yolo_fast.data import files as disk
+from yolo_fast.data import words
 from yolo_fast.data.copies import Copies
 from yolo_fast.data.dataset import SPLITS, DataError, Dataset, Sample
 from yolo_fast.data.images import UNSUPPORTED
@@ -70,7 +71,9 @@ def _note_unused(survey: Survey, parts: Parts, labels: Labels) -> None:
         if images and labels.unreadable.keys().isdisjoint(images):
             labels.note("label files that were not read, dropped", file)
         elif not images and not file.name.lower().startswith(("readme", "licen", *NAME_FILES)):
-            labels.note("label files without an image, dropped", file)
+            is_list = file.suffix.lower() == ".json" or words.is_just_a_split(file)
+            reason = "lists or JSON files that were not read" if is_list else "label files without an image"
+            labels.note(f"{reason}, dropped", file)
 
 
 def _paths(samples: list[Sample]) -> list[Path]:

@@ -1,5 +1,6 @@
 """Lists of images, such as train.txt and VOC's ImageSets."""
 
+import re
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -11,6 +12,8 @@ from yolo_fast.data.images import image_suffixes
 from yolo_fast.data.labels import Labels
 from yolo_fast.data.survey import Survey, voc_tree
 from yolo_fast.data.yolo import NAME_FILES
+
+_TABLES = (".csv", ".tsv")
 
 
 def read(survey: Survey, source: Path, split: str | None, log: Labels) -> None:
@@ -29,25 +32,28 @@ def read(survey: Survey, source: Path, split: str | None, log: Labels) -> None:
 
 
 def _paths(file: Path) -> list[PurePosixPath]:
-    """A list's lines as paths. What follows an image's name is ignored."""
-    paths = []
+    """A list's lines as paths. Of a line with several columns, the image's name is taken."""
+    paths, is_table = [], file.suffix.lower() in _TABLES
     for _, line in disk.read_lines(file):
-        first, whole = (disk.as_path(text.strip("\"'")) for text in (line.split()[0], line))
-        path = first if first.suffix.lower() in image_suffixes() else whole
-        paths.append(path.with_suffix("") if path.suffix.lower() == ".xml" else path)
-    return paths
+        cells = re.split("[,;\t]", line) if is_table else [line.split()[0], line]
+        found = [disk.as_path(cell.strip().strip("\"'")) for cell in cells]
+        images = [path for path in found if path.suffix.lower() in image_suffixes()]
+        paths += images[:1] or ([] if is_table else found[1:])
+    paths = [path.with_suffix("") if path.suffix.lower() == ".xml" else path for path in paths]
+    return list(dict.fromkeys(paths)) if is_table else paths  # a table may have a row per box
 
 
 def find(survey: Survey, replaced: set[str], log: Labels) -> dict[str, list[Path]]:
     """Read the lists that are named after a split, and give them by split. An unused one is an error."""
+    others = [file for file in disk.with_suffix(survey.files, "", *_TABLES) if words.parse(file.stem)[0]]
     texts = [
         file
-        for file in disk.with_suffix(survey.files, ".txt", ".list", ".lst")
+        for file in disk.with_suffix(survey.files, ".txt", ".list", ".lst") + others
         if file not in survey.listed and file.name.lower() not in NAME_FILES and not survey.namesakes(file)
         if not voc_tree(file) or file.parent.name.lower() in ("main", "imagesets")
     ]
     # A VOC tree's own lists settle it. The others there, such as cat_train.txt, are for other tasks.
-    in_trees = [file for file in texts if voc_tree(file) and _is_just_a_split(file)]
+    in_trees = [file for file in texts if voc_tree(file) and words.is_just_a_split(file)]
     lists = _images_listed(survey, in_trees or texts)
     named, sources = words.file_splits(lists), dict[str, list[Path]]()
     has_train = {file.parent for file in named if named[file] == "train" and not words.is_trainval(file)}
@@ -70,8 +76,15 @@ def find(survey: Survey, replaced: set[str], log: Labels) -> dict[str, list[Path
     return sources
 
 
-def _is_just_a_split(file: Path) -> bool:
-    return file.stem.isalpha() and bool(words.file_splits([file]))
+def refuse_overlooked(survey: Survey, stated: dict[str, list[Path]]) -> None:
+    """Raise if a list holds images out of training, and a data.yaml or .data file trains on them."""
+    trained = {image for source in stated.get("train", []) for image in survey.listed.get(source, [])}
+    for split, files in find(survey, {"train", *stated}, Labels("")).items():
+        for file in files:
+            if trained.intersection(survey.listed.pop(file)):
+                raise DataError(
+                    f"{file} holds out images that would be trained on: give it to --{split}, or give --train"
+                )
 
 
 def _images_listed(survey: Survey, texts: list[Path]) -> dict[Path, set[Path]]:
@@ -79,10 +92,12 @@ def _images_listed(survey: Survey, texts: list[Path]) -> dict[Path, set[Path]]:
     names = {disk.fold(name) for image in survey.images for name in (image.name, image.stem)}
     lists: dict[Path, set[Path]] = {}
     for file in texts:
-        with suppress(*() if _is_just_a_split(file) else [DataError]):  # any other file may be anything
+        with suppress(
+            *() if words.is_just_a_split(file) and file.suffix == ".txt" else [DataError]
+        ):  # any other file may be anything
             paths, split = _paths(file), words.parse(file.stem)[0]
             hits = sum(disk.fold(path.name) in names or path.suffix in image_suffixes() for path in paths)
-            is_named = _is_just_a_split(file) and (hits or not survey.among_labels(file.parent))
+            is_named = words.is_just_a_split(file) and (hits or not survey.among_labels(file.parent))
             if paths and (is_named or 2 * hits > len(paths)):
                 images = set(survey.find(paths, file, split, Labels("")).values())
                 lists |= {file: images} if images or split else {}

@@ -52,14 +52,16 @@ def load_dataset(
         survey.add(disk.walk(survey.root))
     for source, split in sources:
         lists.read(survey, source, split, log)
+    if stated.sources and "train" not in given:
+        lists.refuse_overlooked(survey, stated.sources | given)
     declared = stated.sources or lists.find(survey, set(given), log)
     jsons = _coco_files(survey, dict(sources))
     found, *others = _read_labels(survey, stated, labels, jsons)
     found.absorb(log)
     if found.format == "COCO" and not stated.sources:
-        for split in set(SPLITS) - declared.keys():
-            files = [each for each in jsons if jsons[each] == split and each in survey.listed]
-            declared |= {split: files} if files else {}
+        declared = (
+            _coco_splits({each: jsons[each] for each in jsons if each in survey.listed}, given) | declared
+        )
     for source, split in sources:
         is_list = source.is_file() and source.stat().st_size > 0
         if not survey.listed.get(source) and (split in given or (is_list and split != "test")):
@@ -120,7 +122,17 @@ def _coco_files(survey: Survey, stated: dict[Path, str]) -> dict[Path, str | Non
     chosen = {file: stated[file] for file in disk.with_suffix(stated, ".json")}
     found = {file: named.get(file) or survey.split_of(file.parent) for file in files}
     found = {file: split for file, split in found.items() if split not in chosen.values()} | chosen
-    return {file: split for file, split in found.items() if split in SPLITS or "train" not in found.values()}
+    return {file: split for file, split in found.items() if split or "train" not in found.values()}
+
+
+def _coco_splits(jsons: dict[Path, str | None], given: splits.Sources) -> splits.Sources:
+    found: splits.Sources = {}
+    for file, split in jsons.items():
+        if split == words.UNSURE and len(jsons) > 1 and "train" not in given:
+            raise DataError(f"the split of {file} is not known: give it to --train, --val or --test")
+        if split in SPLITS:
+            found.setdefault(split, []).append(file)
+    return found
 
 
 def _read_labels(

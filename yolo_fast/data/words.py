@@ -8,11 +8,13 @@ from pathlib import Path
 
 from yolo_fast.data.files import fold
 
+UNSURE = "unsure"  # held out, but the name does not say for what
+
 _SPLITS = {
     "train": "train|training|trainval",
     "val": "val|valid|validation",
     "test": "test|testing",
-    "unsure": "eval|evaluation|holdout",  # held out, but the name does not say for what
+    UNSURE: "eval|evaluation|holdout",
 }
 _IMAGES = "(?:jpeg|png)?images?|imgs?"
 _LABELS = "labels?|annotations?|annots?|anns?|xmls?"
@@ -44,6 +46,11 @@ def file_splits(files: Iterable[Path]) -> dict[Path, str]:
     parsed = {file: parse(file.stem) for file in files}
     several = len({split for split, _ in parsed.values()} - {None}) > 1
     return {file: split for file, (split, rest) in parsed.items() if split and (several or not rest)}
+
+
+def is_just_a_split(file: Path) -> bool:
+    """Whether a file is named like train.txt, and not like train_01.txt, which may be an image's labels."""
+    return file.stem.isalpha() and bool(file_splits([file]))
 
 
 def is_trainval(path: Path) -> bool:
