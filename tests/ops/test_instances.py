@@ -97,3 +97,18 @@ def test_bad_arguments(op, name):
         op(pred, Detections(*(field[:1] for field in found)), head, image_size=SIZE)
     with pytest.raises(ValueError, match="from this pred"):
         op(pred, found._replace(indices=found.indices + 1000), head, image_size=SIZE)
+
+
+@pytest.mark.backends("cpu", "cuda")
+@pytest.mark.parametrize("overlap", ["iou", "probiou"])
+@pytest.mark.parametrize("multi_label", [False, True])
+@over_tasks("obb", "obb26")
+def test_rotated_detections_are_the_references(head, multi_label, overlap, backend, device):
+    pred = random_pred(head)
+    options = {"image_size": SIZE, "score_threshold": 0.6, "multi_label": multi_label, "overlap": overlap}
+    expected = ops.detect(pred, head, iou_threshold=0.2, backend="reference", **options)
+    unsuppressed = ops.detect(pred, head, iou_threshold=1, backend="reference", **options)
+    assert 0 < expected.counts.sum() < unsuppressed.counts.sum()
+    found = ops.detect([x.to(device) for x in pred], head, iou_threshold=0.2, backend=backend, **options)
+    assert found.boxes.shape[2] == 5
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-4, check_device=False)
