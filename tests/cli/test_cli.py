@@ -182,11 +182,12 @@ def test_detect_gives_boxes_in_each_images_own_upright_pixels(run, shapes, best,
     assert by_call.boxes[0] == pytest.approx(turned["detections"][0]["box"], abs=0.01)
 
 
-def test_a_darknet_model_scores_on_real_photos_as_it_does_in_darknet(run, data_dir):
+@pytest.mark.parametrize(("options", "map50"), [([], 0.751), (["--overlap", "iou"], 0.749)])
+def test_a_darknet_model_scores_well_on_real_photos(run, data_dir, options, map50):
     """Letterboxed, it would score 0.654."""
     model = [data_dir / "darknet/yolo-fastest-voc.cfg", "--names", data_dir / "darknet/voc.names"]
-    _, out, _ = run("eval", *model, data_dir / "voc2012_100", "--json")
-    assert json.loads(out)["map50"] == pytest.approx(0.749, abs=0.002)
+    _, out, _ = run("eval", *model, data_dir / "voc2012_100", "--json", "--runtime", "torch", *options)
+    assert json.loads(out)["map50"] == pytest.approx(map50, abs=0.001)
 
 
 def test_anchors_reports_and_plots(run, tmp_path):

@@ -48,6 +48,31 @@ def test_fine_tuning_keeps_how_the_input_is_fitted(tmp_path, shapes, letterbox):
     assert training.load_detector(second).network.letterbox == letterbox
 
 
+@pytest.mark.parametrize(
+    ("lines", "beta"),
+    [
+        ("", None),
+        ("nms_kind=default\nbeta_nms=2", None),
+        ("nms_kind=greedynms\nbeta_nms=2", 0.6),
+        ("nms_kind=diounms\nbeta_nms=2", 2),
+        ("nms_kind=diounms", 0.6),
+    ],
+)
+def test_the_cfgs_kind_of_nms_is_kept(tmp_path, lines, beta):
+    network = models.load_darknet(write_cfg(tmp_path / "m.cfg", yolo=lines)).with_head(num_classes=5)
+    assert models.Network.from_description(network.describe()).diou_beta == beta
+
+
+def test_the_cfgs_kind_of_nms_is_followed(tmp_path):
+    """Neighbouring boxes have an IoU of 0.30, and a DIoU of 0.07."""
+    detector = training.load_detector(write_model(tmp_path, yolo="nms_kind=greedynms"))
+    own, plain = (
+        len(detector(Image.new("RGB", (64, 64)), score_threshold=0.1, iou_threshold=0.25, **options).boxes)
+        for options in ({}, {"overlap": "iou"})
+    )
+    assert own > 14 > plain
+
+
 def test_a_network_of_one_channel_sees_the_grey_image(tmp_path):
     network = training.load_detector(write_model(tmp_path, net="channels=1"), device="cpu").network
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), dtype=np.uint8))

@@ -24,14 +24,15 @@ pytest.importorskip("onnxscript")
 PAGE = Path(__file__).parents[2] / "docs/inference.md"
 
 
-@pytest.mark.parametrize("letterbox", [True, False])
-def test_the_file_gives_detects_boxes_on_a_video_without_this_package(run, best, shapes, letterbox):
+@pytest.mark.parametrize(("letterbox", "beta"), [(True, None), (False, 0.6)])
+def test_the_file_gives_detects_boxes_on_a_video_without_this_package(run, best, shapes, letterbox, beta):
     content = torch.load(best, weights_only=True)
-    content["network"]["letterbox"] = letterbox
+    content["network"] |= {"letterbox": letterbox, "diou_beta": beta}
     torch.save(content, "best.pt")
     write_video(Path("clip.mp4"), pictures(shapes, 5, (112, 74)), rotation=90 * letterbox)
     options = ["--score-threshold", 0.02, "--max-detections", 4]
     assert run("export", "best.pt", "--out", "m.onnx", *options)[::2] == (0, "")
+    assert ("Loop" in {node.op_type for node in onnx.load("m.onnx").graph.node}) == (beta is not None)
     assert run("detect", "best.pt", "clip.mp4", "--out", "out", *options)[0] == 0
 
     recipe = re.search(r"## Running it without.*?```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]

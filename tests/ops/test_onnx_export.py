@@ -108,6 +108,28 @@ def test_multiclass_nms(dynamo):
     torch.testing.assert_close(run(*nothing), function(*nothing), **EXACT)
 
 
+def test_diou():
+    cases = [
+        {"max_detections": 7, "diou_size": (1, 3)},
+        {"multi_label": True, "diou_beta": 1.0, "classes": [0, 2]},
+        {"multi_label": True, "class_agnostic": True},
+    ]
+
+    def function(boxes, scores, overlap="diou"):
+        found = [
+            ops.multiclass_nms(boxes, scores, overlap=overlap, iou_threshold=0.21, **case) for case in cases
+        ]
+        return tuple(field for each in found for field in each)
+
+    run = exported(function, scene(0, 2, 9, 4), dynamo=True, axes=(0, 1))
+    for seed, shape in enumerate([(1, 1), *[(1, 40), (3, 100)] * 5]):
+        inputs = scene(seed, *shape, 4)
+        torch.testing.assert_close(run(*inputs), function(*inputs), **EXACT)
+    assert not torch.equal(run(*inputs)[8], function(*inputs, overlap="iou")[8])
+    nothing = inputs[0], torch.zeros_like(inputs[1])
+    torch.testing.assert_close(run(*nothing), function(*nothing), **EXACT)
+
+
 HEADS = {
     "v1": YOLOv1(num_classes=3),
     "v1 darknet": YOLOv1.darknet(num_classes=3),

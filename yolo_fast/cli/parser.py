@@ -176,3 +176,6 @@ def _add_detector(parser: argparse.ArgumentParser, nms: dict[str, Any]) -> None:
             metavar="N" if kind is int else "X",
             help=f"default {nms[name]}",
         )
+    parser.add_argument(
+        "--overlap", choices=["iou", "diou"], help="of NMS (default: the model's); eval takes diou at 0.45"
+    )

@@ -14,6 +14,8 @@ from yolo_fast.inference.detector import Detector
 
 # Average precision gains from every weak guess, so far more is kept than a picture would show.
 NMS_OPTIONS = {"score_threshold": 0.001, "iou_threshold": 0.55, "max_detections": 300, "multi_label": True}
+# A DIoU is below the IoU, so it suppresses less at the same threshold. This one is darknet's.
+DIOU_THRESHOLD = 0.45
 
 
 class Evaluator:
@@ -42,13 +44,14 @@ class Evaluator:
         """Each image's detections, labelled with the data's classes."""
         detector, to_data, context = self._detector, self.to_data, self._context
         classes = np.flatnonzero(to_data >= 0).tolist() if (to_data < 0).any() else None
+        options = NMS_OPTIONS | detector.network.nms_options | nms_options
+        if options.get("overlap") == "diou" and "iou_threshold" not in nms_options:
+            options["iou_threshold"] = DIOU_THRESHOLD
         mine = []
         with context.bar("Evaluating", len(self._specs), delay=1) as bar:
             for spec, batch in zip(self._specs, self._loader(self._specs), strict=True):
                 transforms = [detector.transform(self._scenes.samples[i].size) for i in spec.indices]
-                found = detector.on_batch(
-                    batch.images, transforms, classes=classes, **NMS_OPTIONS | nms_options
-                )
+                found = detector.on_batch(batch.images, transforms, classes=classes, **options)
                 mine += [image._replace(labels=to_data[image.labels]) for image in found]
                 bar.update()
         shares = context.gather(mine)

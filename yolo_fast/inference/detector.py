@@ -126,7 +126,8 @@ class Detector:
         """As a call, for uint8 ``[N, 3, H, W]`` that these transforms made."""
         if self.network.training:
             self.network.eval()
-        options = {"image_size": images.shape[2:], "backend": self.backend, **nms_options}
+        options: dict[str, Any] = {"image_size": images.shape[2:], "backend": self.backend}
+        options |= self.network.nms_options | nms_options
         if self.runtime is None:
             found = ops.detect(self.network(as_input(images, self.device)), self.head, **options)
         else:

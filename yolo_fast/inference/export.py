@@ -19,7 +19,7 @@ from yolo_fast.models import Network
 
 _PRODUCER = "yolo-fast export"
 _OPSET = 18
-_NOT_IN_METADATA = ("backend", "image_size", "overlap", "diou_beta", "diou_size")  # ONNX has only the IoU
+_NOT_IN_METADATA = ("backend", "image_size")
 
 
 def export(network: Network, names: Sequence[str], path: str | Path, **nms_options: Any) -> Path:
@@ -29,7 +29,7 @@ def export(network: Network, names: Sequence[str], path: str | Path, **nms_optio
         raise output_files.not_ours(path)
     for package in ("onnx", "onnxscript"):
         require(package, "export", "deploy")
-    options = Options._field_defaults | nms_options
+    options = Options._field_defaults | network.nms_options | nms_options
     options |= {"classes": as_classes(options["classes"]), "image_size": network.image_size}
     module = _WithNms(fold_batch_norm(network).to("cpu", memory_format=torch.contiguous_format), options)  # type: ignore[call-overload]
     images = torch.zeros(2, 3, *network.image_size)
@@ -72,6 +72,10 @@ def _trace(module: nn.Module, images: Tensor) -> Any:
                 opset_version=_OPSET,
                 verbose=False,
             )
+    except torch.onnx.OnnxExporterError as error:
+        raise ValueError(
+            f"torch {torch.__version__} cannot export this detector: {error.__cause__ or error}"
+        ) from error
     finally:
         for logger, level in levels.items():
             logger.setLevel(level)

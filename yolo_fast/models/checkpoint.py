@@ -81,13 +81,16 @@ def load(path: str | Path) -> Checkpoint:
 
 
 def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 always letterboxed, and did not record the files that a run started from.
+    """Version 1 always letterboxed, used plain NMS, and did not record the files that a run started from.
 
     It had no options for reading data and no image hashes: evaluation/version_1.py has how it knew its data.
     """
     training = content["training"] and content["training"] | {"started_from": None, "data_options": None}
     content = content | {"image_hashes": torch.zeros(0, dtype=torch.uint8)}
-    return content | {"network": content["network"] | {"letterbox": True}, "training": training}
+    return content | {
+        "network": content["network"] | {"letterbox": True, "diou_beta": None},
+        "training": training,
+    }
 
 
 def _read(path: str | Path) -> Any:

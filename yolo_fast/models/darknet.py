@@ -79,10 +79,28 @@ def load_darknet(
 
     if sum(x.weights(step.input, step.output) for x, step in zip(chain, steps, strict=True)) > MAX_PARAMETERS:
         raise ValueError(f"{cfg} describes more than {MAX_PARAMETERS:,} parameters")
-    network = Network(chain, head, image[1:], image.channels, _EPSILON, net.flag("letter_box"))
+    network = Network(
+        chain,
+        head,
+        image[1:],
+        image.channels,
+        _EPSILON,
+        net.flag("letter_box"),
+        _diou_beta(sections[ends[-1]]),
+    )
     if weights is not None:
         load_darknet_weights(network, weights, backbone_only=backbone_only)
     return network.eval()
+
+
+def _diou_beta(last: Section) -> float | None:
+    """The last detection layer's NMS holds for all. To darknet, an unknown kind is plain NMS."""
+    kind = last.text("nms_kind") if last.name == "yolo" else None
+    if kind == "diounms":
+        if (beta := last.number("beta_nms", 0.6)) == 0:
+            raise last.error("expected a number above 0", "beta_nms")
+        return beta
+    return 0.6 if kind == "greedynms" else None  # despite its name, it is DIoU with a fixed exponent
 
 
 def _kind(section: Section) -> str:

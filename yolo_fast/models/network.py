@@ -63,6 +63,7 @@ class Network(nn.Module):
     ``image_size`` is the ``(height, width)`` that it is meant for. Without a head it is a classifier, and
     gives logits ``[N, C]``. ``epsilon`` is that of its batch norms. With ``channels=1`` it turns RGB grey.
     ``letterbox`` says how it was trained to see an image of another shape: padded, or else stretched.
+    ``diou_beta`` is the exponent of the DIoU NMS that it is meant to be used with; None for plain NMS.
     """
 
     def __init__(
@@ -73,10 +74,11 @@ class Network(nn.Module):
         channels: int = 3,
         epsilon: float = 1e-5,
         letterbox: bool = True,
+        diou_beta: float | None = None,
     ) -> None:
         super().__init__()
         self.layers, self.head, self.channels, self.epsilon = tuple(layers), head, channels, epsilon
-        self.letterbox = letterbox
+        self.letterbox, self.diou_beta = letterbox, diou_beta
         self.image_size = geometry.check_image_size(image_size)
         self.steps = tuple(trace(layers, head, Shape(channels, *self.image_size)))
         self._levels = [position for position, layer in enumerate(layers) if isinstance(layer, Output)]
@@ -105,6 +107,11 @@ class Network(nn.Module):
         pairs = zip(self.layers, self.blocks, strict=True)
         return [p for layer, block in pairs if isinstance(layer, Backbone) for p in block.parameters()]
 
+    @property
+    def nms_options(self) -> dict[str, Any]:
+        """The options of ``ops.detect`` that it is meant to be used with."""
+        return {} if self.diou_beta is None else {"overlap": "diou", "diou_beta": self.diou_beta}
+
     def forward(self, images: Tensor) -> geometry.Prediction:
         self._check_images(images)
         if images.shape[1] != self.channels:
@@ -128,6 +135,7 @@ class Network(nn.Module):
             "channels": self.channels,
             "epsilon": self.epsilon,
             "letterbox": self.letterbox,
+            "diou_beta": self.diou_beta,
         }
 
     @classmethod
@@ -137,7 +145,8 @@ class Network(nn.Module):
             layers = [_layer(**fields) for fields in description["layers"]]
             head = None if description["head"] is None else from_spec(description["head"])
             size, channels, epsilon = (description[key] for key in ("image_size", "channels", "epsilon"))
-            return cls(layers, head, size, channels, epsilon, description.get("letterbox", True))
+            letterbox, diou_beta = description.get("letterbox", True), description.get("diou_beta")
+            return cls(layers, head, size, channels, epsilon, letterbox, diou_beta)
         except (KeyError, TypeError) as error:
             raise ValueError(f"not the description of a network: {error!r}") from error
 
@@ -152,6 +161,7 @@ class Network(nn.Module):
             self.channels,
             self.epsilon,
             self.letterbox,
+            self.diou_beta,
         )
         copy.to(next(self.parameters())).copy_weights(self)
         return copy.train(self.training)

@@ -40,7 +40,8 @@ def detect(
     if not plain and onnx_export.is_exporting():
         boxes, scores = candidates(tensors, head, image_size, chosen.multi_label)
         chosen.check_for_head(*scores.shape[1:])
-        return onnx_export.multiclass_nms(boxes, scores, chosen)
+        geometry = head.geometry_of([tensor.shape for tensor in tensors], image_size)
+        return onnx_export.multiclass_nms(boxes, scores, chosen, geometry.image_size)
     double = torch.float64 in [tensor.dtype for tensor in tensors]
     if backends.runs_reference(
         backend, tensors[0].device, double, "detect", head.spec, chosen.rule(head.box_columns)
