@@ -1,7 +1,7 @@
 """The grids behind a head's tensors, and the checks of their shapes. Nothing here reads a value."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -58,22 +58,3 @@ def check_shapes(name: str, shapes: Sequence[Shape], expected: Sequence[tuple[in
 
 def show(shapes: Sequence[Shape]) -> str:
     return ", ".join(str(list(shape)) for shape in shapes)
-
-
-# The head's own methods replace these.
-def check_head(head: Any) -> None:
-    from yolo_fast import heads
-
-    heads.check_head(head)
-
-
-def of_image(head: Any, batch: int, image_size: Shape | None) -> Geometry:
-    return head.geometry(batch, image_size)
-
-
-def of_prediction(head: Any, shapes: Sequence[Shape], image_size: Shape | None) -> Geometry:
-    return head.geometry_of(shapes, image_size)
-
-
-def predicted_shapes(head: Any, geometry: Geometry) -> list[tuple[int, ...]]:
-    return head.shapes(geometry)

@@ -4,16 +4,16 @@ import math
 
 import pytest
 import torch
-from loss_cases import HEADS, SIZE, random_pred
+from loss_cases import HEADS, SIZE, random_pred, skip_without_kernel
 from task_cases import TASK_HEADS, over_tasks
 
 from yolo_fast import Detections, YOLOv8, YOLOv8OBB, YOLOv8Pose, YOLOv8Seg, ops
 from yolo_fast.reference import v8_seg
 
 
-def detected(head, **options):
+def detected(head):
     pred = random_pred(head)
-    return pred, ops.detect(pred, head, image_size=SIZE, score_threshold=0.8, max_detections=40, **options)
+    return pred, ops.detect(pred, head, image_size=SIZE, score_threshold=0.8, max_detections=40)
 
 
 def listed(boxes, indices):
@@ -22,12 +22,14 @@ def listed(boxes, indices):
 
 
 @over_tasks("seg", "pose26")
-def test_boxes_are_those_of_yolov8(head):
-    pred, found = detected(head)
+def test_boxes_are_those_of_yolov8(head, backend, device):
+    skip_without_kernel(backend, "detect", head)
+    pred, options = random_pred(head), {"image_size": SIZE, "score_threshold": 0.8, "max_detections": 40}
+    found = ops.detect([tensor.to(device) for tensor in pred], head, backend=backend, **options)
     plain = YOLOv8(head.num_classes, reg_max=head.reg_max)
-    expected = ops.detect(pred[:2], plain, image_size=SIZE, score_threshold=0.8, max_detections=40)
+    expected = ops.detect(pred[:2], plain, **options)
     assert 0 < found.counts.min() < 40
-    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(found, expected, check_device=False)
 
 
 def test_masks_by_hand():
@@ -83,6 +85,19 @@ def test_a_rotated_box_by_hand():
     boxes, scores = ops.decode(pred, YOLOv8OBB.yolo26(num_classes=1, strides=(8,)), image_size=(8, 8))
     torch.testing.assert_close(boxes, torch.tensor([[[4, 12, 32, 8, math.pi / 2]]]))
     assert scores.tolist() == [[[0.5]]]
+
+
+@over_tasks("obb", "obb26")
+@pytest.mark.parametrize("overlap", ["iou", "probiou"])
+def test_rotated_detections_are_decoded_boxes_that_do_not_overlap(overlap, head):
+    pred, options = random_pred(head), {"overlap": overlap, "iou_threshold": 0.3, "class_agnostic": True}
+    found = ops.detect(pred, head, image_size=SIZE, score_threshold=0, **options)
+    boxes, scores = ops.decode(pred, head, image_size=SIZE)
+    for image, count in enumerate(found.counts.tolist()):
+        kept = ops.nms_rotated(boxes[image], scores[image].amax(1), 0.3, overlap=overlap)
+        assert 0 < len(kept) < boxes.shape[1]
+        assert torch.equal(found.indices[image, :count], kept)
+        torch.testing.assert_close(found.boxes[image, :count], boxes[image, kept])
 
 
 @pytest.mark.parametrize(("op", "name"), [(ops.masks, "seg"), (ops.keypoints, "pose")])

@@ -16,7 +16,7 @@ _DARKNET = ("YOLOv1", "YOLOv2", "YOLOv3")
 _HEADS_OF_OP = {
     "yolo_loss": _DARKNET,
     "encode_targets": _DARKNET,
-    "detect": (*_DARKNET, "YOLOv5", "YOLOv8", "YOLOX"),
+    "detect": (*_DARKNET, "YOLOv5", "YOLOv8", "YOLOv8Seg", "YOLOv8Pose", "YOLOX"),
     "multiclass_nms": (),
     "nms": (),
     "batched_nms": (),

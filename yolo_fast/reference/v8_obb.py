@@ -6,8 +6,9 @@ from torch import Tensor
 from yolo_fast.geometry import Geometry
 from yolo_fast.heads import YOLOv8OBB
 from yolo_fast.reference import task_aligned, v8
-from yolo_fast.reference.boxes import EPSILON, blocks
+from yolo_fast.reference.boxes import blocks
 from yolo_fast.reference.objects import Objects
+from yolo_fast.reference.overlaps import probiou
 from yolo_fast.reference.points import BLOCK, foreground, in_pixels, points
 
 _FLOOR = 0.01  # of a variance in the box term, in cells squared: it keeps a thin box's gradient finite
@@ -19,7 +20,7 @@ def loss(pred: list[Tensor], objects: Objects, head: YOLOv8OBB, geometry: Geomet
     centre, size = matched.truth.centre / matched.stride, matched.truth.size / matched.stride
     logits, angle, true_angle = matched.of(pred[0]), matched.of(pred[2])[0], matched.truth.own[0]
     point, distance = matched.cell + 0.5, v8.distances(logits, head)
-    overlap = probiou(_box(point, distance, angle), torch.cat([centre, size, true_angle[None]]), _FLOOR)
+    overlap = probiou(_box(point, distance, angle).T, torch.cat([centre, size, true_angle[None]]).T, _FLOOR)
 
     offset = _rotated(centre - point, -true_angle)  # along the object's own axes
     true_distance = torch.cat([size / 2 - offset, size / 2 + offset])
@@ -49,30 +50,8 @@ def assign(
         inside.append((offset.abs() <= task_aligned.widened(some.size, head)[..., None] / 2).all(0))
     pairs = task_aligned.candidates(torch.cat(inside), objects, pred[1])
     truth = torch.cat([objects.centre, objects.size, objects.own[:1]])[:, pairs.number]
-    overlap = probiou(truth, _pixel_boxes(pred, head, geometry)[:, pairs.image, pairs.point]).clamp(min=0)
+    overlap = probiou(truth.T, _pixel_boxes(pred, head, geometry)[:, pairs.image, pairs.point].T).clamp(min=0)
     return task_aligned.select(pairs, overlap, objects, pred[1], head)
-
-
-def probiou(a: Tensor, b: Tensor, floor: float = 0.0) -> Tensor:
-    """1 less the Hellinger distance between the Gaussians of boxes ``[5, ...]``."""
-    ours, theirs = _covariance(a, floor), _covariance(b, floor)
-    (xx, yy, xy), (dx, dy) = ours + theirs, a[:2] - b[:2]
-    determinant = _determinant(ours + theirs)
-    spreads = (_determinant(ours).clamp(min=0) * _determinant(theirs).clamp(min=0)).sqrt()
-    apart = (xx * dy.square() + yy * dx.square() - 2 * xy * dx * dy) / (4 * (determinant + EPSILON))
-    unlike = (determinant / (4 * spreads + EPSILON) + EPSILON).log() / 2
-    return 1 - (1 - (-(apart + unlike).clamp(EPSILON, 100)).exp() + EPSILON).sqrt()
-
-
-def _covariance(box: Tensor, floor: float) -> Tensor:
-    """``(xx, yy, xy)`` of the uniform distribution over a box."""
-    (along, across), cos, sin = box[2:4].square() / 12 + floor, box[4].cos(), box[4].sin()
-    xx, yy = along * cos.square() + across * sin.square(), along * sin.square() + across * cos.square()
-    return torch.stack([xx, yy, (along - across) * cos * sin])
-
-
-def _determinant(covariance: Tensor) -> Tensor:
-    return covariance[0] * covariance[1] - covariance[2].square()
 
 
 def decode(pred: list[Tensor], head: YOLOv8OBB, geometry: Geometry) -> tuple[Tensor, Tensor]:
