@@ -1,4 +1,9 @@
-"""``multiclass_nms``: all programs filter, and then one an image suppresses among its best candidates."""
+"""``multiclass_nms`` for a whole batch, in two launches and without a wait.
+
+The first fuses the score threshold, the choice of a box's class and the class filter, so the scores,
+most of the input, are read once. The second, one program per image, fuses sorting and suppression: it sorts a
+shortlist at a time and stops at ``max_detections``, so most candidates are never sorted or compared.
+"""
 
 import torch
 import triton
@@ -14,15 +19,15 @@ from yolo_fast.kernels.nms_tile import (
     Boxes,
     Strided,
     as_row,
+    greedy_in_tile,
     load_boxes,
     load_float,
     make_key,
     number_of,
     place_among,
     round_iou_threshold,
-    settle,
     spared,
-    threats,
+    suppression_mask,
 )
 
 _SHORTLIST = tl.constexpr(1024)  # the most candidates that are sorted at once
@@ -272,15 +277,15 @@ def _suppress_image(
                 alive &= spared(load_boxes(found.boxes + 4 * at, 1, group, known), row, threshold)
                 earlier += STEP
 
-            stands = settle(threats(own, alive, threshold), alive)
-            place = place_among(stands)
-            stands &= kept + place < limit
+            is_kept = greedy_in_tile(suppression_mask(own, alive, threshold), alive)
+            place = place_among(is_kept)
+            is_kept &= kept + place < limit
             score_ptr = (
                 scores.start + image * scores.image + index * scores.box + label.to(tl.int64) * scores.channel
             )
-            score = load_float(score_ptr, stands)
-            _store_detections(found, start + kept + place, stands, own, score, label, index)
-            kept += tl.sum(stands.to(tl.int32))
+            score = load_float(score_ptr, is_kept)
+            _store_detections(found, start + kept + place, is_kept, own, score, label, index)
+            kept += tl.sum(is_kept.to(tl.int32))
             first += TILE
             tl.debug_barrier()  # the next tile reads these detections
 

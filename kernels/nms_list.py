@@ -1,6 +1,7 @@
-"""``nms`` and ``batched_nms``: sort, then suppress tile by tile.
+"""``nms`` and ``batched_nms``: a sort, and then one kernel that suppresses tile by tile.
 
-The tiles work at once, each against the boxes kept so far, and only their last step is taken in turn.
+It fuses the IoUs with the greedy scan, so there is no n x n mask and memory is linear. The tiles work at
+once, each against the boxes kept so far, and only their last step is taken in turn.
 """
 
 import torch
@@ -15,15 +16,15 @@ from yolo_fast.kernels.nms_tile import (
     Boxes,
     Strided,
     as_row,
+    greedy_in_tile,
     load_boxes,
     load_float,
     make_key,
     number_of,
     place_among,
     round_iou_threshold,
-    settle,
     spared,
-    threats,
+    suppression_mask,
 )
 
 _BLOCK = tl.constexpr(1024)
@@ -35,7 +36,7 @@ def nms(boxes: Tensor, scores: Tensor, groups: Tensor | None, iou_threshold: flo
     if count == 0:
         return 0
     _list_keys[(triton.cdiv(count, _BLOCK.value),)](scores, scores.stride(0), count, keep, **LAUNCH)
-    chain = keep.new_zeros(2)  # tiles settled << 32 | boxes kept by them; and tickets taken
+    chain = keep.new_zeros(2)  # tiles finished << 32 | boxes kept by them; and tickets taken
     _suppress_tiles[(triton.cdiv(count, TILE.value),)](
         torch.sort(keep).values,
         count,
@@ -84,7 +85,7 @@ def _suppress_tiles(
     alive = ticket * TILE + lane < count
     index = number_of(tl.load(keys_ptr + ticket * TILE + lane, alive, other=0)).to(tl.int64)
     own = _load(boxes, groups_ptr, group_stride, index, alive)
-    words, row = threats(own, alive, threshold), as_row(own)
+    words, row = suppression_mask(own, alive, threshold), as_row(own)
 
     progress = ticket * 0
     while (progress >> 32) < ticket:
@@ -97,7 +98,7 @@ def _suppress_tiles(
             alive &= spared(_load(boxes, groups_ptr, group_stride, earlier, known), row, threshold)
             first += STEP
 
-    stands = settle(words, alive)
-    tl.store(keep_ptr + (progress & 0xFFFFFFFF) + place_among(stands), index, stands)
+    is_kept = greedy_in_tile(words, alive)
+    tl.store(keep_ptr + (progress & 0xFFFFFFFF) + place_among(is_kept), index, is_kept)
     tl.debug_barrier()
-    tl.atomic_xchg(chain_ptr, progress + (1 << 32) + tl.sum(stands.to(tl.int32)), sem="release")
+    tl.atomic_xchg(chain_ptr, progress + (1 << 32) + tl.sum(is_kept.to(tl.int32)), sem="release")

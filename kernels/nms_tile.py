@@ -1,4 +1,4 @@
-"""The decisions of greedy NMS, on tiles of candidates."""
+"""The order and the overlap test of greedy NMS, on tiles of candidates in registers, for both NMS kernels."""
 
 from typing import NamedTuple
 
@@ -101,7 +101,7 @@ def spared(kept: Boxes, row: Boxes, threshold: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def threats(boxes: Boxes, alive: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+def suppression_mask(boxes: Boxes, alive: tl.tensor, threshold: tl.tensor) -> tl.tensor:
     """Bit i of ``[w, j]``: candidate ``w * STEP + i`` comes before candidate j, and would suppress it."""
     words = tl.zeros([TILE // STEP, TILE], tl.int32)
     last = tl.max(tl.where(alive, tl.arange(0, TILE), 0))
@@ -123,22 +123,22 @@ def threats(boxes: Boxes, alive: tl.tensor, threshold: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def settle(words: tl.tensor, alive: tl.tensor) -> tl.tensor:
-    """Greedy NMS within a tile, from its ``threats``: which candidates stand.
+def greedy_in_tile(words: tl.tensor, alive: tl.tensor) -> tl.tensor:
+    """Greedy NMS within a tile, from its ``suppression_mask``: which candidates are kept.
 
-    A candidate stands unless a standing one threatens it. Each round settles one more at least.
+    A candidate is kept unless a kept one suppresses it. Each round decides one more at least.
     """
-    stands = alive
+    is_kept = alive
     changes = tl.sum(alive.to(tl.int32))
     while changes > 0:
-        bits = stands.to(tl.int32) << (tl.arange(0, TILE) % STEP)
-        standing = tl.sum(tl.reshape(bits, [TILE // STEP, STEP]), 1)
-        settled = alive & (tl.max(((words & standing[:, None]) != 0).to(tl.int32), 0) == 0)
-        changes = tl.sum((settled != stands).to(tl.int32))
-        stands = settled
-    return stands
+        bits = is_kept.to(tl.int32) << (tl.arange(0, TILE) % STEP)
+        kept_bits = tl.sum(tl.reshape(bits, [TILE // STEP, STEP]), 1)
+        updated = alive & (tl.max(((words & kept_bits[:, None]) != 0).to(tl.int32), 0) == 0)
+        changes = tl.sum((updated != is_kept).to(tl.int32))
+        is_kept = updated
+    return is_kept
 
 
 @triton.jit
-def place_among(stands: tl.tensor) -> tl.tensor:
-    return tl.cumsum(stands.to(tl.int32), 0) - 1
+def place_among(is_kept: tl.tensor) -> tl.tensor:
+    return tl.cumsum(is_kept.to(tl.int32), 0) - 1

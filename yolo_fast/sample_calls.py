@@ -132,7 +132,7 @@ def jobs() -> Iterator[Job]:
 def _heads(op: str) -> list[Head]:
     """A head of each kind, and YOLO26's where that takes other kernels."""
     plain = [kind() for kind in heads.BUILT_IN.values()]
-    variants = [head.yolo26() for head in plain if isinstance(head, heads.YOLOv8)]
+    variants = [variant for head in plain for variant in head.variants()]
     return [*plain, *(head for head in variants if Job(op, head).assigns_by_extras)]
 
 

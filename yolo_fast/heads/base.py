@@ -84,6 +84,11 @@ class Head:
         """A head with the same boxes, without the anchors that are on no level."""
         return self
 
+    @classmethod
+    def variants(cls) -> list[Self]:
+        """The published heads of this kind whose rules differ from the default's."""
+        return []
+
     def _missing(self, what: str) -> NotImplementedError:
         return NotImplementedError(f"{type(self).__name__} does not define {what}")
 

@@ -54,6 +54,10 @@ class YOLOv8(Head):
         fields.setdefault("reg_max", 1)
         return cls(**fields)
 
+    @classmethod
+    def variants(cls) -> list[Self]:
+        return [cls.yolo26()]
+
     def check(self) -> None:
         require_strides(self, self.strides)
         require_counts(self, "reg_max", "top_k")

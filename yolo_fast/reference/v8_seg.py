@@ -1,5 +1,7 @@
 """Instance masks: YOLOv8's loss, and each matched point's mask within its object's box."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as bce
@@ -201,8 +203,8 @@ def _nearest(masks: Tensor, size: Shape) -> Tensor:
 def _by_image(image: Tensor, batch: int) -> tuple[Tensor, Tensor]:
     """A table ``[N, M]`` of each image's entries, padded with -1, and each entry's place in its row."""
     place = place_in_group(image)
-    width = pad(place, (0, 1)).max().item() + 1
-    index = image.new_full((batch, width), -1)  # type: ignore[arg-type]
+    width: Any = pad(place, (0, 1)).max().item() + 1
+    index = image.new_full((batch, width), -1)
     index[image, place] = torch.arange(image.shape[0], device=image.device)
     return index, place
 

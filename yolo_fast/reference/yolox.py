@@ -1,5 +1,7 @@
 """YOLOX: SimOTA assignment, squared IoU, and optional L1."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as bce
@@ -53,7 +55,7 @@ def _simota(outputs: Tensor, objects: Objects, head: YOLOX, geometry: Geometry) 
         nearby.index_add_(0, some.image, _is_near(some, centre[:, None], radius).to(nearby.dtype))
     is_candidate, point = (nearby > 0).sort(descending=True, stable=True)
     most = min(head.top_k, count)
-    width = pad(is_candidate.sum(1), (0, 1), value=most).max().item()
+    width: Any = pad(is_candidate.sum(1), (0, 1), value=most).max().item()
     listed = torch.arange(width, device=outputs.device)
     is_candidate, point = is_candidate[:, listed], point[:, listed]
     output = outputs.gather(2, point[:, None].expand(-1, channels, -1))
