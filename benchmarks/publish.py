@@ -33,7 +33,9 @@ def publish(root, cases, write):
         device = title if kind == "headlines" else options.pop("device", "cpu")
         measured = [case for case in cases if case.device == device]
         if kind == "headlines":
-            return tables.table({case.name: case for case in measured if case.headline}, [])
+            return tables.table(
+                {case.name: case for case in measured if case.headline}, ["Ultralytics"], with_floor=False
+            )
         if not (rows := tables.select(measured, title)):
             return tables.NOT_MEASURED
         if kind == "mean":

@@ -118,14 +118,9 @@ def test_torchvision_image(measure_in_turns, device, name):
     measure_in_turns(case, lambda: fast(images), "torchvision", lambda: stock(images), 15)
 
 
-def smooth_images(count, size):
-    noise = torch.rand(count, 3, size // 8, size // 8, generator=torch.Generator().manual_seed(0))
-    return torch.nn.functional.interpolate(noise, size, mode="bilinear")
-
-
 def yolov8n(device, boxes):
     """The network, a batch of 4 at 640 pixels, our criterion and Ultralytics'."""
-    images = smooth_images(4, 640)
+    images = libraries.smooth_images(4, 640)
     model = libraries.calibrated("yolov8n.yaml", images).model.to(device)
     model.args = need("ultralytics.cfg").get_cfg()
     batch = libraries.ultralytics_batch(make_rows(4, boxes, 80, device)) | {"img": images.to(device)}
@@ -170,7 +165,7 @@ def test_validation_pass(measure_in_turns, tame_ultralytics, device, boxes):
 @pytest.mark.parametrize("size", [64, 640])
 def test_predicted_image(measure_in_turns, tame_ultralytics, device, size):
     """``model.predict`` from a tensor to its results. One box in a hundred passes."""
-    images = smooth_images(2, size)
+    images = libraries.smooth_images(2, size)
     stock, fast = (libraries.calibrated("yolov8n.yaml", images) for _ in range(2))
     ultralytics.accelerate(fast)
     with torch.no_grad():

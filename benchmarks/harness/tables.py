@@ -13,7 +13,7 @@ def select(cases, title):
     return {case.name[len(title) + 2 :]: case for case in cases if case.name.startswith(f"{title}, ")}
 
 
-def table(rows, columns=None, rate=()):
+def table(rows, columns=None, rate=(), with_floor=True):
     """A row per case, with our time, the floor's, and each peer's as a multiple of ours.
 
     ``columns`` names the peers to show. The fastest peer is then shown too, whichever it is.
@@ -26,7 +26,7 @@ def table(rows, columns=None, rate=()):
     cells = {"": list(rows), "Time": [show_time(case.figures[OURS]["seconds"]) for case in cases]}
     for title in rate:
         cells[title] = [_rounded(1 / case.figures[OURS]["seconds"]) for case in cases]
-    for floor in (name for name in names if name.startswith(FLOOR) and columns != []):
+    for floor in (name for name in names if name.startswith(FLOOR) and with_floor):
         cells["Floor"] = [_or_blank(case, floor, lambda x: show_time(x["seconds"])) for case in cases]
     if columns is not None:
         cells["Fastest peer"] = [_fastest(case) for case in cases]

@@ -349,13 +349,6 @@ def test_finished_rows_are_only_filtered(options):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
-def test_rotated_boxes_go_to_ultralytics_even_when_its_function_is_rebound(monkeypatch):
-    prediction = crowded(2, 40, 3, 1)
-    expected = stock_nms.non_max_suppression(prediction, nc=3, rotated=True)
-    monkeypatch.setattr(stock_nms, "non_max_suppression", non_max_suppression)
-    torch.testing.assert_close(non_max_suppression(prediction, nc=3, rotated=True), expected)
-
-
 def test_nms_is_exact_where_the_stock_shortcuts_are_not():
     six = torch.tensor([[[20.0 * i, 0, 10, 10, 0.9 - 0.1 * i] for i in range(6)]]).mT
     assert non_max_suppression(six)[0][:, 0].tolist() == [-5, 15, 35, 55, 75, 95]
@@ -383,7 +376,7 @@ def test_nms_errors(shape, options, message):
     ("edit", "options", "reason"),
     [
         ({"iou_thres": 0.3}, {}, "keeps other boxes"),
-        ({}, {"rotated": True, "nc": 2}, "rotated"),
+        ({"iou_thres": 0.3}, {"rotated": True, "nc": 2}, "keeps other boxes"),
         ({}, {"soft": True}, "options that we do not know"),
     ],
 )

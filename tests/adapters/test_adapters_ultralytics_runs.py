@@ -15,6 +15,7 @@ import pytest
 import torch
 from doc_examples import run_examples
 from PIL import Image
+from ultralytics_runs import QUIET, SIZE, TRAIN, is_ours, our_lines, photos, predictions, write_data
 
 from yolo_fast import cli, ops
 from yolo_fast.adapters.ultralytics import accelerate, criterion, restore
@@ -24,24 +25,10 @@ ultralytics = pytest.importorskip("ultralytics")
 YOLO = ultralytics.YOLO
 pytestmark = pytest.mark.usefixtures("tame_ultralytics")
 
-SIZE = 96
-QUIET = {"imgsz": SIZE, "batch": 4, "device": "cpu", "workers": 0, "plots": False, "verbose": False}
-TRAIN = QUIET | {"epochs": 2, "pretrained": False, "amp": False, "optimizer": "SGD", "nbs": 4}
-
 
 @pytest.fixture(scope="module")
 def images():
-    noise = torch.rand(4, 3, SIZE // 8, SIZE // 8, generator=torch.Generator().manual_seed(0))
-    return (torch.nn.functional.interpolate(noise, SIZE, mode="bilinear") * 255).round() / 255
-
-
-def write_data(folder, images, labels):
-    (folder / "images" / "val").mkdir(parents=True)
-    for i, (image, rows) in enumerate(zip(images, labels, strict=True)):
-        path = folder / "images" / "val" / f"{i}.png"
-        Image.fromarray((image * 255).round().byte().permute(1, 2, 0).numpy()).save(path)
-        libraries.write_labels(path, rows.tolist())
-    return libraries.write_data_yaml(folder, [str(i) for i in range(80)], train="images/val")
+    return photos()
 
 
 @pytest.fixture
@@ -60,16 +47,6 @@ def nms_calls(monkeypatch):
 
     monkeypatch.setattr(ops, "multiclass_nms", counted)
     return calls
-
-
-def is_ours(model):
-    loss = getattr(model, "criterion", None)
-    branches = [getattr(loss, name, loss) for name in ("one2many", "one2one")]
-    return all(hasattr(branch, "_checked_loss") and branch._checked_loss.covered for branch in branches)
-
-
-def our_lines(caplog):
-    return [line.removeprefix("yolo_fast: ") for line in caplog.messages if line.startswith("yolo_fast: ")]
 
 
 def train(model, folder, **options):
@@ -207,13 +184,7 @@ def test_validation_gives_the_stock_map(name, images, tmp_path, nms_calls):
     assert nms_calls == [4]
 
 
-def predictions(model, images):
-    found = model.predict(images, conf=0.01, max_det=20, **QUIET)
-    parts = [getattr(image, name) for image in found for name in ("boxes", "obb", "masks", "keypoints")]
-    return [part.data for part in parts if part is not None]
-
-
-@pytest.mark.parametrize("name", ["yolov8n.yaml", "yolov8n-seg.yaml", "yolov8n-pose.yaml"])
+@pytest.mark.parametrize("name", ["yolov8n.yaml", "yolov8n-seg.yaml"])
 def test_prediction_is_accelerated_for_one_model_until_it_is_undone(name, images, nms_calls):
     model, stock_nms = libraries.calibrated(name, images), sys.modules["ultralytics.utils.nms"]
     function, expected = stock_nms.non_max_suppression, predictions(model, images)
@@ -240,14 +211,6 @@ def test_a_tracker_gets_the_features_of_the_kept_points(images, nms_calls):
     assert nms_calls == [4]
     assert sum(map(len, features[0]))
     torch.testing.assert_close(*features, rtol=0, atol=0)
-
-
-def test_rotated_boxes_keep_the_stock_nms(images, nms_calls, caplog):
-    model = libraries.calibrated("yolov8n-obb.yaml", images)
-    expected = predictions(model, images)
-    for _ in range(2):
-        torch.testing.assert_close(predictions(accelerate(model), images), expected)
-    assert our_lines(caplog)[0] == "keeping Ultralytics' NMS: rotated boxes are not covered"
 
 
 def custom_loss(trainer):

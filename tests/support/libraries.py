@@ -8,6 +8,8 @@ from xml.etree import ElementTree
 import torch
 
 from yolo_fast import YOLOv5
+from yolo_fast.adapters.ultralytics.probes import painted
+from yolo_fast.samples import make_rows
 
 V5_HYP = {"box": 0.05, "obj": 1.0, "cls": 0.5, "cls_pw": 1.0, "obj_pw": 1.0, "anchor_t": 4.0, "fl_gamma": 0.0}
 
@@ -44,6 +46,48 @@ def ultralytics_preds(model, images, size, seed=0):
     }
 
 
+def ultralytics_task(head, images, size, boxes, *, is_26=False, overlap=True, device="cpu", seed=0):
+    """A model with the stock criterion for ``head``'s task, and its ``preds`` and ``batch``."""
+    stock, generator = import_module("ultralytics.utils.loss"), torch.Generator().manual_seed(seed)
+    model = ultralytics_model(head.num_classes, head.reg_max, head.strides, device)
+    vars(model.args).update(pose=12.0, kobj=1.0, rle=1.0, angle=1.0, overlap_mask=overlap)
+    preds, geometry = ultralytics_preds(model, images, size, seed), head.geometry(images, size)
+    rows, extras = head.sample_targets(
+        make_rows(images, boxes, head.num_classes, seed=seed), geometry, generator
+    )
+    batch = ultralytics_batch(rows) | extras
+
+    def output(*shape):
+        return (torch.randn(images, *shape, generator=generator) / 2).to(device).requires_grad_()
+
+    if head.kind == "YOLOv8Seg":
+        loss = stock.SegmentLoss26 if is_26 else stock.v8SegmentationLoss
+        preds["mask_coefficient"] = output(head.num_prototypes, geometry.boxes)
+        preds["proto"] = output(head.num_prototypes, size[0] // 4, size[1] // 4)
+        if is_26:
+            preds["proto"] = preds["proto"], output(head.num_classes, size[0] // 8, size[1] // 8)
+        mask_map, batch["sem_masks"] = painted(extras["masks"], batch, images)
+        batch["masks"] = mask_map if overlap else extras["masks"].float()
+    elif head.kind == "YOLOv8Pose":
+        loss = stock.PoseLoss26 if is_26 else stock.v8PoseLoss
+        model.model[-1].kpt_shape = [head.num_keypoints, head.keypoint_dims]
+        preds["kpts"] = output(head.num_keypoints * head.keypoint_dims, geometry.boxes)
+        if is_26:
+            torch.manual_seed(seed)
+            model.model[-1].flow_model = import_module("ultralytics.nn.modules.block").RealNVP().to(device)
+            preds["kpts_sigma"] = output(2 * head.num_keypoints, geometry.boxes)
+    else:
+        loss, preds["angle"] = stock.v8OBBLoss, output(1, geometry.boxes)
+    model.init_criterion = lambda *limits: loss(model, *limits)
+    return model, preds, {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def outputs_of(preds):
+    """The tensors of ``preds`` that take a gradient, in the order of our ``pred``."""
+    values = [value for name, value in preds.items() if name != "feats"]
+    return [tensor for value in values for tensor in (value if isinstance(value, tuple) else [value])]
+
+
 def yolov5_model(head=YOLOv5(), **hyp):  # noqa: B008
     """All that YOLOv5's ``ComputeLoss`` reads of a model."""
     stride = torch.tensor(head.strides, dtype=torch.float32)
@@ -64,17 +108,17 @@ def crowded(images, points, classes, extras=0, seed=0):
     return torch.cat([centres, sizes, scores, torch.randn(images, extras, points, generator=generator)], 1)
 
 
-def write_data_yaml(folder, names, train="images/train", val="images/val"):
+def write_data_yaml(folder, names, train="images/train", val="images/val", **settings):
     path = folder / "data.yaml"
-    path.write_text(json.dumps({"path": str(folder), "train": train, "val": val, "names": names}))
+    path.write_text(json.dumps({"path": str(folder), "train": train, "val": val, "names": names} | settings))
     return str(path)
 
 
 def write_labels(image, rows):
-    """The YOLO txt of an image under ``images/SPLIT``, from rows of (class, cx, cy, w, h)."""
+    """The YOLO txt of an image under ``images/SPLIT``, from rows that start with the class."""
     path = image.parents[2] / "labels" / image.parent.name / f"{image.stem}.txt"
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(f"{int(label)} {x} {y} {w} {h}\n" for label, x, y, w, h in rows))
+    path.write_text("".join(f"{int(label)} {' '.join(map(str, values))}\n" for label, *values in rows))
 
 
 def bccd_for_ultralytics(bccd, folder, limit=None):
@@ -96,6 +140,11 @@ def bccd_for_ultralytics(bccd, folder, limit=None):
     return write_data_yaml(folder, names)
 
 
+def smooth_images(count, size):
+    noise = torch.rand(count, 3, size // 8, size // 8, generator=torch.Generator().manual_seed(0))
+    return torch.nn.functional.interpolate(noise, size, mode="bilinear")
+
+
 def calibrated(name, images):
     """An untrained ``YOLO`` whose outputs vary over ``images``. A fresh one's scores all tie."""
     from ultralytics import YOLO
@@ -111,9 +160,23 @@ def calibrated(name, images):
             boxes[-1].bias.copy_(1 - torch.arange(head.reg_max).repeat(4))
             scores[-1].weight *= 4
             scores[-1].bias.fill_(-6)
+        if model.task == "segment":  # masks that fill most of their boxes
+            for coefficients in head.cv4:
+                coefficients[-1].bias += 0.3
         model.model.train()(images)
     model.model.eval()
     return model
+
+
+def without_ties(stock):
+    """Ultralytics' top k fills up with points of metric 0, in ``torch.topk``'s order. We take none."""
+    for branch in {getattr(stock, name, stock) for name in ("one2many", "one2one")}:
+
+        def select_positive(metrics, select=branch.assigner.select_topk_candidates, **options):
+            return select(metrics, **options) * (metrics > 0)
+
+        branch.assigner.select_topk_candidates = select_positive
+    return stock
 
 
 def also_ask_ultralytics(model):
@@ -123,19 +186,19 @@ def also_ask_ultralytics(model):
 
     def start(trainer):
         net = getattr(trainer.model, "module", trainer.model)
-        library, usual = net.init_criterion(), net.loss
+        stock, usual = without_ties(net.init_criterion()), net.loss
 
         def loss(batch):
             preds = net(batch["img"])
             result = usual(batch, preds)
             with torch.no_grad():
                 batches.append(
-                    (len(batch["cls"]), result[0].sum().item(), library(preds, batch)[0].sum().item())
+                    (len(batch["cls"]), result[0].sum().item(), stock(preds, batch)[0].sum().item())
                 )
             return result
 
         net.loss = loss
-        trainer.add_callback("on_train_epoch_end", lambda _: hasattr(library, "update") and library.update())
+        trainer.add_callback("on_train_epoch_end", lambda _: hasattr(stock, "update") and stock.update())
 
     model.add_callback("on_train_start", start)
     return batches

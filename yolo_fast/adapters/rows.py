@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from yolo_fast import ops
+from yolo_fast.ops.nms_rotated import fast_nms_rotated
 
 _FEW_ROWS = 1000  # up to this many per image, copying the padding costs less than cutting it off
 
@@ -67,6 +68,40 @@ def suppress(
             parts.append(_gather(extras, sources))
     parts[2] = parts[2].float()  # joining mixed types is slower
     return unpad(torch.dstack(parts), counts), found.indices
+
+
+def suppress_rotated(
+    boxes: Tensor,
+    scores: Tensor,
+    extras: Tensor,  # the last is the angle
+    conf_thres: float,
+    iou_thres: float,
+    classes: Any,
+    agnostic: bool,
+    multi_label: bool,
+    max_det: int,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """``suppress`` by Ultralytics' rule for rotated boxes, Fast NMS on ProbIoU. Rows start (cx, cy, w, h)."""
+    wanted = wanted_classes(classes, scores.shape[2])
+    found, sources = [], []
+    for image, passes in enumerate(scores.detach().amax(2) > conf_thres):
+        point = passes.nonzero()[:, 0]
+        candidates = scores[image, point]
+        if multi_label:
+            place, label = (candidates > conf_thres).nonzero(as_tuple=True)
+            point, score = point[place], candidates[place, label]
+        else:
+            score, label = candidates.max(1)
+        rows = torch.column_stack([boxes[image, point], score, label.float(), extras[image, point]]).float()
+        if wanted is not None:
+            is_wanted = torch.isin(label, label.new_tensor(wanted))
+            rows, point, label = rows[is_wanted], point[is_wanted], label[is_wanted]
+        values = rows.detach()
+        rotated = torch.cat([values[:, :4], values[:, -1:]], 1)
+        kept = fast_nms_rotated(rotated, values[:, 4], iou_thres, None if agnostic else label)[:max_det]
+        found.append(rows[kept])
+        sources.append(point[kept])
+    return found, sources
 
 
 def no_rows(like: Tensor, batch: int, extras: int) -> list[Tensor]:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from yolo_fast.adapters.fallback import log
-from yolo_fast.adapters.ultralytics.jobs import Inference, Training
+from yolo_fast.adapters.ultralytics.jobs import Prediction, Training, Validation
 from yolo_fast.adapters.ultralytics.report import is_supported
 
 Model = TypeVar("Model")
@@ -57,13 +57,17 @@ def end_training_batch(trainer: Any) -> None:
         job.report.announce("train")
 
 
-def start_inference(validator_or_predictor: Any) -> None:
-    _job(validator_or_predictor, Inference).start()
+def start_validation(validator: Any) -> None:
+    _job(validator, Validation).start()
 
 
 def end_validation_batch(validator: Any) -> None:
     if job := _jobs.get(validator):
         job.report.announce("val")
+
+
+def start_prediction(predictor: Any) -> None:
+    _job(predictor, Prediction).start()
 
 
 def end_prediction_batch(predictor: Any) -> None:
@@ -74,9 +78,9 @@ def end_prediction_batch(predictor: Any) -> None:
 _CALLBACKS = (
     ("on_train_batch_start", start_training_batch),
     ("on_train_batch_end", end_training_batch),
-    ("on_val_start", start_inference),
+    ("on_val_start", start_validation),
     ("on_val_batch_end", end_validation_batch),
-    ("on_predict_start", start_inference),
+    ("on_predict_start", start_prediction),
     ("on_predict_batch_end", end_prediction_batch),
 )
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from yolo_fast import torch_internals
 
 # Attributes that do not bear on the result, or that Ultralytics itself sets on every call.
-_SCRATCH = frozenset({"training", "bs", "n_max_boxes", "_oom_warned"})
+_SCRATCH = frozenset({"training", "bs", "n_max_boxes", "anc_strides", "_oom_warned"})
 _STOCK_PACKAGES = ("ultralytics", "torch", "builtins")
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from yolo_fast.adapters.fallback import missing_kernel
+from yolo_fast.adapters.patching import replaced_attribute
 from yolo_fast.adapters.ultralytics.changes import Snapshot
 from yolo_fast.adapters.ultralytics.report import NotCovered, Report
 from yolo_fast.adapters.ultralytics.tasks import TASKS
@@ -69,13 +70,14 @@ class CheckedLoss:
     @torch.enable_grad()
     def _compare_on_probe(self, criterion: Any) -> None:
         task = self._task
-        preds, batch = task.probe(criterion)
-        if reason := missing_kernel(preds["scores"].device, "yolo_loss", task.head(criterion, preds).spec):
-            raise NotCovered(reason)
+        preds, batch = task.probe(criterion, torch.Generator().manual_seed(0))
+        for op in task.OPS:
+            if reason := missing_kernel(preds["scores"].device, op, task.head(criterion, preds).spec):
+                raise NotCovered(reason)
         can_train = not torch.is_inference_mode_enabled()
         leaves: list[Tensor] = []
         _map_outputs(lambda output: leaves.append(output.requires_grad_(can_train)), preds)
-        expected, means = self._stock_in_float32(criterion, preds, batch)
+        expected, means = self._expected(criterion, preds, batch)
         self._names = tuple(means) if isinstance(means, dict) else None
         reported = torch.stack(list(means.values())) if isinstance(means, dict) else means
         for rule in (None, task.strides[0]):  # early 8.4 releases widen only the boxes under the first stride
@@ -87,25 +89,39 @@ class CheckedLoss:
             raise NotCovered(f"on a test batch it gives {expected.tolist()}, which no known rule does")
         if can_train:
             gradients = (torch.autograd.grad(x.sum(), leaves) for x in (losses, expected))
-            if not all((a - b).norm() <= 1e-4 * b.norm() for a, b in zip(*gradients, strict=True)):
+            if not all(
+                (a - b).norm() <= task.GRADIENT_TOLERANCE * b.norm() for a, b in zip(*gradients, strict=True)
+            ):
                 raise NotCovered("on a test batch it has another gradient")
 
     @torch.no_grad()
     def _compare_on_real_batch(self, criterion: Any, head: Any, preds: Batch, batch: Batch) -> None:
         # An untrained network gives the same output everywhere. Noise breaks those ties, and keeps the
         # rounding errors of torch's float32 cross-entropy, up to 3% on a low logit, from all adding up.
-        generator = torch.Generator(preds["scores"].device).manual_seed(0)
-        preds = _map_outputs(lambda x: _noise(x, generator).add_(x), preds)
-        expected, _ = self._stock_in_float32(criterion, preds, batch)
+        generator = torch.Generator().manual_seed(0)
+        preds = _map_outputs(lambda x: _with_noise(x, generator), preds)
+        expected, _ = self._expected(criterion, preds, batch)
         if not expected.isfinite().all():  # a step that overflowed tells nothing
             return
         losses = self._task.losses(criterion, head, preds, batch)
-        if not _close(losses, expected, self._task.TOLERANCE):
+        if not _close(losses, expected, 1e-3):
             raise NotCovered(f"on the first batch it gives {expected.tolist()}, and ours {losses.tolist()}")
         self._compared = True
 
-    def _stock_in_float32(self, criterion: Any, preds: Batch, batch: Batch) -> tuple[Tensor, Any]:
-        with torch.autocast(preds["scores"].device.type, enabled=False):
+    def _expected(self, criterion: Any, preds: Batch, batch: Batch) -> tuple[Tensor, Any]:
+        """The stock loss in float32, and without the points that its top k takes by a tie at a metric of 0.
+
+        Which those are is up to ``torch.topk``, and in the mask and keypoint terms each counts in full.
+        """
+        select = criterion.assigner.select_topk_candidates
+
+        def select_positive(metrics: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            return select(metrics, *args, **kwargs) * (metrics > 0)
+
+        with (
+            replaced_attribute(criterion.assigner, "select_topk_candidates", select_positive),
+            torch.autocast(preds["scores"].device.type, enabled=False),
+        ):
             return self.stock.loss(criterion, preds, batch)
 
 
@@ -129,8 +145,9 @@ def _map_outputs(function: Callable[[Tensor], Any], preds: Batch) -> Batch:
     return {name: value if name == "feats" else apply(value) for name, value in preds.items()}
 
 
-def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.empty_like(like, dtype=torch.float32).uniform_(-0.1, 0.1, generator=generator)
+def _with_noise(output: Tensor, generator: torch.Generator) -> Tensor:
+    noise = torch.empty(output.shape[1:], device="cpu").uniform_(-0.1, 0.1, generator=generator)
+    return output.float() + noise.to(output.device)
 
 
 def _close(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:

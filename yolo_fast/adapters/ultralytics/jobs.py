@@ -1,6 +1,7 @@
 """What ``accelerate`` does to one trainer, validator or predictor, and how to undo it."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -13,10 +14,15 @@ from yolo_fast.adapters.patching import (
     unpatch_methods,
     unwrap,
 )
-from yolo_fast.adapters.ultralytics import criteria, nms
+from yolo_fast.adapters.ultralytics import criteria, masks, nms
+from yolo_fast.adapters.ultralytics.mask_iou import CheckedMaskIou
 from yolo_fast.adapters.ultralytics.report import Report
 
 _NMS = ModuleFunction(nms.MODULE, "non_max_suppression")
+_MASKS: dict[Any, ModuleFunction] = {
+    ours: ModuleFunction(masks.MODULE, ours.__name__)
+    for ours in (masks.process_mask, masks.process_mask_native)
+}
 
 
 class Job:
@@ -24,22 +30,50 @@ class Job:
 
     def __init__(self, owner: Any) -> None:
         self.owner, self.report = weakref.proxy(owner), Report()
-        self.patches: list[Patch] = []
+        self.patches: dict[str, list[Patch]] = {}  # by the owner's method that runs inside them
+
+    def start(self) -> None:
+        for name, patches in self.patches.items():
+            patch_method(self.owner, name, patches)
 
     def undo(self) -> None:
-        self.patches.clear()  # a tracker wraps the patched method, which then cannot be taken out
+        for patches in self.patches.values():
+            patches.clear()  # a tracker wraps the patched method, which then cannot be taken out
         unpatch_methods(self.owner)
 
 
-class Inference(Job):
-    """A validator or a predictor: our NMS, while it post-processes."""
+class Prediction(Job):
+    """A predictor: our NMS and mask assembly, while it post-processes."""
 
     def __init__(self, owner: Any) -> None:
         super().__init__(owner)
-        self.patches.append(_NMS.replaced_by(nms.CheckedNms(self.report)))
+        self.patches["postprocess"] = [_NMS.replaced_by(nms.CheckedNms(self.report))]
+        if owner.args.task == "segment":
+            for ours, function in _MASKS.items():
+                self.patches["postprocess"].append(
+                    function.replaced_by(masks.CheckedMasks(ours, self.report))
+                )
 
-    def start(self) -> None:
-        patch_method(self.owner, "postprocess", self.patches)
+
+class Validation(Job):
+    """A validator: our NMS and mask assembly, and then our mask IoU."""
+
+    def __init__(self, owner: Any) -> None:
+        super().__init__(owner)
+        self.patches["postprocess"] = [_NMS.replaced_by(nms.CheckedNms(self.report))]
+        if owner.args.task == "segment":
+            self._checked = {ours.__name__: masks.CheckedMasks(ours, self.report) for ours in _MASKS}
+            self.patches["postprocess"].append(self._our_masks)
+            self.patches["update_metrics"] = [CheckedMaskIou(self.owner, self.report)]
+
+    def _our_masks(self) -> contextlib.AbstractContextManager[None]:
+        """The validator keeps its choice of the two functions as ``process``."""
+        stock: Any = getattr(self.owner, "process", None)
+        checked = self._checked.get(getattr(stock, "__name__", ""))
+        if checked is None:
+            self.report.record("mask assembly", "the validator has a custom one")
+            return contextlib.nullcontext()
+        return replaced_attribute(self.owner, "process", functools.partial(checked, stock))
 
 
 class Training(Job):
@@ -49,8 +83,8 @@ class Training(Job):
         super().__init__(owner)
         self._batch = contextlib.ExitStack()
         # The validation loss comes from the averaged copy of the model, which builds a criterion of its own.
-        self.patches.append(lambda: self._watching(self._averaged_model()))
-        patch_method(owner, "validate", self.patches)
+        self.patches["validate"] = [lambda: self._watching(self._averaged_model())]
+        self.start()
 
     def start_batch(self) -> None:
         self._batch.close()  # a batch that ran out of memory has no end

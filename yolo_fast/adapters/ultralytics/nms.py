@@ -1,7 +1,5 @@
 """Our NMS behind the interface of Ultralytics' ``non_max_suppression``."""
 
-import functools
-import importlib.util
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +15,6 @@ from yolo_fast.adapters.ultralytics.report import Report
 Result = list[Tensor] | tuple[list[Tensor], list[Tensor]]
 
 MODULE = "ultralytics.utils.nms"
-_ROTATED = "rotated boxes are not covered"
 
 
 def non_max_suppression(
@@ -39,8 +36,9 @@ def non_max_suppression(
     """For each image of ``[N, 4 + C + E, A]``, float32 rows of (x1, y1, x2, y2, score, class, E extras).
 
     ``nc`` is C, or 0 if there are no extras. ``return_idxs`` adds each row's point. With ``end2end`` the
-    input is already rows, ``[N, K, 6 + E]``, and is only filtered. Rotated boxes go to Ultralytics.
-    Otherwise ``max_time_img``, ``max_nms`` and ``max_wh`` do nothing: there is no time limit, cap or offset.
+    input is already rows, ``[N, K, 6 + E]``, and is only filtered. With ``rotated`` a row starts
+    (cx, cy, w, h), and the last extra is the angle.
+    ``max_time_img``, ``max_nms`` and ``max_wh`` do nothing: there is no time limit, cap or offset.
     """
     x = _first(prediction)
     rows.check_thresholds(conf_thres, iou_thres)
@@ -51,16 +49,15 @@ def non_max_suppression(
         found, kept = _filter(x, conf_thres, classes, max_det)
         return (found, kept) if return_idxs else found
     options = conf_thres, iou_thres, classes, agnostic, multi_label
-    if rotated:
-        limits = {"max_det": max_det, "max_time_img": max_time_img, "max_nms": max_nms, "max_wh": max_wh}
-        return _stock_for_rotated()(x, *options, **limits, nc=nc, rotated=True, return_idxs=return_idxs)
-
     nc = nc or x.shape[1] - 4
     boxes, scores, extras = x.mT.split_with_sizes([4, nc, x.shape[1] - 4 - nc], 2)
-    found, sources = rows.suppress(boxes, scores, extras, *options, max_det)
+    if rotated:
+        found, kept = rows.suppress_rotated(boxes, scores, extras, *options, max_det)
+    else:
+        found, sources = rows.suppress(boxes, scores, extras, *options, max_det)
+        kept = rows.unpad(sources, [len(image) for image in found]) if return_idxs else []
     if not return_idxs:
         return found
-    kept = rows.unpad(sources, [len(image) for image in found])
     none = x.new_empty(0, 1, dtype=torch.float32)  # how Ultralytics marks an image without rows
     return found, [points if len(points) else none for points in kept]
 
@@ -88,10 +85,16 @@ class CheckedNms:
         key = (device, shape[1], *kwargs, *kinds)
         covered = self._covered.get(key)
         if covered is None:
-            reason = missing_kernel(device, "multiclass_nms") or _difference(stock, shape[1], args, kwargs)
+            reason = _missing_kernel(device, kwargs) or _difference(stock, shape[1], args, kwargs)
             covered = self._covered[key] = reason is None
             self._report.record("NMS", reason)
         return (non_max_suppression if covered else stock)(prediction, *args, **kwargs)
+
+
+def _missing_kernel(device: torch.device, kwargs: dict[str, Any]) -> str | None:
+    if kwargs.get("rotated"):
+        return missing_kernel(device, "nms_rotated", None, ("probiou",))
+    return missing_kernel(device, "multiclass_nms")
 
 
 def _difference(stock: Callable[..., Any], channels: int, args: Any, kwargs: dict[str, Any]) -> str | None:
@@ -100,18 +103,16 @@ def _difference(stock: Callable[..., Any], channels: int, args: Any, kwargs: dic
         return "it is called with options that we do not know"
     given = _SIGNATURE.bind(None, *args, **kwargs).arguments
     del given["prediction"]
-    if given.get("rotated"):
-        return _ROTATED
     count = min(given.get("nc") or channels - 4, 2000)  # beyond this its class offsets round whole pixels
     labels = {*range(min(count, 3)), *(rows.wanted_classes(given.get("classes"), count) or [])[:3]}
-    probe = probes.nms_batch(channels, sorted(labels))
+    probe = probes.nms_batch(channels, sorted(labels), bool(given.get("rotated")))
     for options in (given, given | _USUAL):  # the given numbers may leave nothing to compare
         ours: Any = non_max_suppression(probe, **options)
         theirs = stock(probe.clone(), **options)
         if options.get("return_idxs"):
             ours, theirs = [*ours[0], *ours[1]], [*theirs[0], *theirs[1]]
         if [x.tolist() for x in ours] != [x.tolist() for x in theirs]:
-            return "on a test batch it keeps other boxes than exact greedy NMS"
+            return "on a test batch it keeps other boxes than ours"
     return None
 
 
@@ -129,15 +130,3 @@ def _filter(x: Tensor, conf_thres: float, classes: Any, max_det: int) -> tuple[l
         kept.append(indices[:max_det] if indices.shape[0] > max_det else indices)
         found.append(x[image].index_select(0, kept[-1]))
     return found, kept
-
-
-@functools.cache
-def _stock_for_rotated() -> Callable[..., Result]:
-    """From a private copy of Ultralytics' module, since the usual one may have been rebound to ours."""
-    spec = importlib.util.find_spec(MODULE)
-    assert spec is not None
-    assert spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    Report().record("NMS", _ROTATED)
-    return module.non_max_suppression

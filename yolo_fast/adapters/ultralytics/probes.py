@@ -38,7 +38,18 @@ def loss_batch(strides: Sequence[int], reg_max: int, classes: int, device: Any) 
     return {"boxes": boxes.to(device), "scores": scores.to(device), "feats": feats}, batch
 
 
-def nms_batch(channels: int, labels: Sequence[int]) -> Tensor:
+def painted(masks: Tensor, batch: dict[str, Tensor], count: int) -> tuple[Tensor, Tensor]:
+    """Maps ``[count, h, w]`` of the smallest object at each pixel: its number in its image, and its class."""
+    numbers = masks.new_zeros((count, *masks.shape[1:]), dtype=torch.float32)
+    classes, images = numbers.clone(), batch["batch_idx"].long().tolist()
+    for row in masks.sum((1, 2)).argsort(descending=True).tolist():
+        inside = masks[row] != 0
+        numbers[images[row]].masked_fill_(inside, 1 + images[:row].count(images[row]))
+        classes[images[row]].masked_fill_(inside, batch["cls"][row, 0])
+    return numbers, classes
+
+
+def nms_batch(channels: int, labels: Sequence[int], is_rotated: bool) -> Tensor:
     """A crowded ``[1, channels, 64]`` with distinct scores for ``labels``.
 
     Its corners are whole pixels, which Ultralytics' class offsets leave exact.
@@ -49,4 +60,15 @@ def nms_batch(channels: int, labels: Sequence[int]) -> Tensor:
     prediction[0, 2:4] = 2 * torch.randint(100, 200, (2, 64), generator=generator)
     ranks = torch.randperm(len(labels) * 64, generator=generator)
     prediction[0, [4 + label for label in labels]] = ((ranks + 0.5) / len(ranks)).view(-1, 64)
+    if is_rotated:  # less crowded, or Fast NMS would leave one box whatever the threshold
+        prediction[0, :2] *= 8
+        prediction[0, -1] = 3 * torch.rand(64, generator=generator)
     return prediction
+
+
+def mask_batch() -> tuple[Tensor, Tensor, Tensor]:
+    """Prototypes ``[4, 16, 24]``, and the coefficients and pixel boxes of five detections."""
+    generator = torch.Generator().manual_seed(0)
+    corners = 30 * torch.rand(5, 2, generator=generator) - 5
+    boxes = torch.cat([corners, corners + 10 + 60 * torch.rand(5, 2, generator=generator)], 1)
+    return torch.randn(4, 16, 24, generator=generator), torch.randn(5, 4, generator=generator), boxes
