@@ -23,15 +23,22 @@ _WARM_UP, _ROUND, _BUDGET = 0.03, 1e-3, 0.2  # seconds: before the timing, of a 
 def pytest_addoption(parser):
     group = parser.getgroup("yolo_fast benchmarks")
     group.addoption("--small", action="store_true", help="rehearse: time a small case of each kind, once")
+    group.addoption("--default-allocator", action="store_true", help="leave malloc as a program finds it")
     group.addoption("--save-results", action="store_true", help="update this run's cases in the results file")
     group.addoption("--results-file", type=Path, default=results.PATH, help="default: %(default)s")
 
 
 def pytest_configure(config):
-    if config.option.small and config.option.save_results and config.option.results_file == results.PATH:
-        raise pytest.UsageError("a rehearsal's figures are not for the docs: give another --results-file")
+    option = config.option
+    if (
+        (option.small or option.default_allocator)
+        and option.save_results
+        and option.results_file == results.PATH
+    ):
+        raise pytest.UsageError("these figures are not for the docs: give another --results-file")
     offline.set_up()
-    memory.warm_allocator()
+    if not option.default_allocator:
+        memory.warm_allocator()
     config.addinivalue_line("markers", "headline: a case for the README, which runs first")
     config.addinivalue_line("markers", "small: runs only under --small")
     config.option.benchmark_quiet = True  # the table of ratios stands in for a table per case
@@ -81,7 +88,8 @@ def measure(benchmark, clock, request):
     def run(case, contender, call, peak=False, slow=False):
         if benchmark.disabled:
             return benchmark(call)
-        start, peak_bytes, device = clock(), None, torch.device(device_of(item))
+        peak = peak and not request.config.option.default_allocator  # measuring it changes the allocator
+        start, device = clock(), torch.device(device_of(item))
         answer, peak_bytes = memory.with_peak(call, device) if peak and slow else (call(), None)
         seconds = clock() - start
         if peak and not slow:

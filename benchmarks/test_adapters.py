@@ -115,7 +115,7 @@ def test_torchvision_image(measure_in_turns, device, name):
     fast = torchvision.accelerate(copy.deepcopy(stock))
     assert_same_rows([fast(images)[0]["boxes"]], [stock(images)[0]["boxes"]])
     case = f"torchvision's detectors, {name}"
-    measure_in_turns(case, lambda: fast(images), "torchvision", lambda: stock(images), 15)
+    measure_in_turns(case, lambda: fast(images), "torchvision", lambda: stock(images), 50)
 
 
 def yolov8n(device, boxes):
@@ -176,4 +176,4 @@ def test_predicted_image(measure_in_turns, tame_ultralytics, device, size):
 
     assert_same_rows(predict(fast), predict(stock))
     case = f"Whole step, yolov8n, predicting one image of {size} px"
-    measure_in_turns(case, lambda: predict(fast), "Ultralytics", lambda: predict(stock), 10_000 // size)
+    measure_in_turns(case, lambda: predict(fast), "Ultralytics", lambda: predict(stock), 25_000 // size)

@@ -30,6 +30,8 @@ def inputs(task, images, side, objects, device):
     extras = {"mask_map": batch.get("masks"), "keypoints": batch.get("keypoints")}
     extras = {name: tensor for name, tensor in extras.items() if tensor is not None}
     names, criterion = [name for name in preds if name != "feats"], model.init_criterion()
+    if side <= 64:  # a rehearsal, on so few points that Ultralytics' ties would show
+        libraries.without_ties(criterion)
 
     def theirs(pred):
         return criterion(preds | dict(zip(names, pred, strict=True)), batch)[0].sum()
@@ -122,7 +124,7 @@ def test_training_step(measure_in_turns, tame_ultralytics, device, objects):
     model = libraries.calibrated("yolo11n-seg.yaml", images).model.to(device).train()
     model.args = need("ultralytics.cfg").get_cfg()
     batch = libraries.ultralytics_task(HEADS["masks"], 4, (640, 640), objects, device=device)[2]
-    images, optimizer = images.to(device), torch.optim.SGD(model.parameters(), 1e-7, momentum=0.9)
+    images, optimizer = images.to(device), torch.optim.SGD(model.parameters(), 0.0, momentum=0.9)
 
     def step(criterion):
         optimizer.zero_grad()
@@ -134,4 +136,4 @@ def test_training_step(measure_in_turns, tame_ultralytics, device, objects):
     ours, theirs = partial(step, ultralytics.criterion(model)), partial(step, model.init_criterion())
     case = f"Whole step, yolo11n-seg, training, {objects} objects per image"
     losses = measure_in_turns(case, ours, "Ultralytics", theirs, 3 if objects > 7 else 5)
-    torch.testing.assert_close(*losses, rtol=0.01, atol=0)  # one small step apart
+    torch.testing.assert_close(*losses, rtol=1e-3, atol=0)  # at a learning rate of 0
