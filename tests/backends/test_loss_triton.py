@@ -31,13 +31,13 @@ def kernels():
 
 def test_every_kernel_compiles_without_spills(kernels):
     names = {"_list_rows", "_list_encoded", "_add_up"}
-    names |= {f"_{family}_{job}" for family in ("v1", "anchored") for job in ("loss", "encode")}
+    names |= {f"_{family}_{job}" for family in ("v1", "darknet") for job in ("loss", "encode")}
     expected = {(name, capability) for name in names for capability in triton_compile.CAPABILITIES}
     assert {(kernel.name, kernel.capability) for kernel in kernels} == expected
     assert [kernel[:4] for kernel in kernels if kernel.stack] == []
 
 
-def test_claims_round_as_on_the_cpu(kernels):
+def test_rows_round_as_on_the_cpu(kernels):
     """This kernel picks cells and anchors, and has no elementary function that may fuse its own steps."""
     for kernel in kernels:
         if kernel.name == "_list_rows":
