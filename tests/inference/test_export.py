@@ -40,8 +40,9 @@ def test_the_file_gives_detects_boxes_on_a_video_without_this_package(run, best,
         f"import sys; sys.modules.update(torch=None, yolo_fast=None, onnx=None)\n{recipe}"
         "print(json.dumps([meta['names'], [[part.tolist() for part in each] for each in found]]))"
     )
-    names, frames = json.loads(subprocess.check_output([sys.executable, "-c", program]))
-    assert names == shapes.names
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    names, frames = json.loads(done.stdout)
+    assert (names, "initializer" in done.stderr) == (shapes.names, False)
     for found, record in zip(frames, json.loads(Path("out/detections.json").read_text()), strict=True):
         expected = [
             np.array([each[key] for each in record["detections"]]) for key in ("box", "score", "label")

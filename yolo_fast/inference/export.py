@@ -83,6 +83,9 @@ def _trace(module: nn.Module, images: Tensor) -> Any:
     for graph in program.model.graphs():
         for item in (graph, *graph):
             item.metadata_props.clear()
+        for name, value in list(graph.initializers.items()):
+            if not value.uses() and not value.is_graph_output():  # left in a loop; onnxruntime would warn
+                del graph.initializers[name]
     return program.model_proto
 
 
