@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from yolo_fast.kernels.views import BLOCK, CHUNK, Channels, read
+from yolo_fast.kernels.views import BLOCK, Channels, read
 from yolo_fast.reference import encoding_checks
 
 EMPTY_AT_MOST = tl.constexpr(encoding_checks.EMPTY_AT_MOST)
@@ -15,12 +15,12 @@ EMPTY_AT_MOST = tl.constexpr(encoding_checks.EMPTY_AT_MOST)
 @triton.jit
 def highest_of(place: Channels, first: tl.tensor, count: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """The highest of 0 and ``count`` channels from ``first`` on. A negative one counts as infinite."""
-    highest = tl.zeros([CHUNK, BLOCK], tl.float32)
-    for start in range(0, count, CHUNK):
-        channel = start + tl.arange(0, CHUNK)[:, None]
-        values = read(place, first + channel, mask & (channel < count))
-        highest = tl.maximum(highest, tl.where(values < 0, float("inf"), values))
-    return tl.max(highest, 0)
+    highest = tl.zeros([BLOCK], tl.float32)
+    if tl.max(mask.to(tl.int32)) > 0:
+        for channel in range(count):  # one at a time: a tile of them would spill the loss's registers
+            values = read(place, first + channel, mask)
+            highest = tl.maximum(highest, tl.where(values < 0, float("inf"), values))
+    return highest
 
 
 @triton.jit
