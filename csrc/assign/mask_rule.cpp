@@ -79,9 +79,10 @@ struct Finder {
       YF_NO_UNROLL
       for (int32_t i = 0; i < count; i += kPointsAtOnce) {
         if (!(touching >> i & ((1u << kPointsAtOnce) - 1))) continue;
-        Logits z;
-        held.multiply(coefficients_of(row) + begin + i, padded(), z);
-        each_logit([&](int m, int v) {
+        Logits<kPointsAtOnce> z;
+        const Coefficients* group = coefficients_of(row) + begin + i;
+        held.multiply(group, group, padded(), z);
+        each_logit<kPointsAtOnce>([&](int m, int v) {
           const uint32_t ours = lane_bits(tile.within(at_lane(crops, i + m), v) & (z[m][v] > 0.0f));
           predicted += select(lane_index() == i + m, count_bits(ours), splat(0));
           shared += select(lane_index() == i + m, count_bits(ours & truth[v]), splat(0));
@@ -116,13 +117,14 @@ Candidates find_candidates(Device& device, const BoxRule& rule, const Planes& co
   device.blocks<2>(
       rows, 5000 + head.boxes / 2, YF_TASK(int64_t row) { finder.choose(static_cast<int32_t>(row)); });
 
-  constexpr int32_t kParts = kOnGpu ? 64 : 1;
+  // With few objects a GPU has warps to spare, and a large one should not take long.
+  const auto parts = static_cast<int32_t>(kOnGpu ? clamp(65536 / rows, int64_t{32}, int64_t{512}) : 1);
   device.teams(
-      rows * finder.chunks() * kParts, 10000, YF_TASK(int64_t task) {
-        const int64_t chunk = task / kParts;
+      rows * finder.chunks() * parts, 10000, YF_TASK(int64_t task) {
+        const int64_t chunk = task / parts;
         finder.count_pixels(static_cast<int32_t>(chunk / finder.chunks()),
-                            static_cast<int32_t>(chunk % finder.chunks()),
-                            static_cast<int32_t>(task % kParts), kParts);
+                            static_cast<int32_t>(chunk % finder.chunks()), static_cast<int32_t>(task % parts),
+                            parts);
       });
   return candidates;
 }

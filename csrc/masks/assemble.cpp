@@ -19,6 +19,9 @@ struct Assembler {
 
   YF_SHARED int32_t bands() const { return (prototypes.height + kRows - 1) / kRows; }
 
+  // A vector of logits serves kLanes - 1 columns of the prototypes. A GPU has a task for each such strip.
+  YF_SHARED int32_t strips() const { return kOnGpu ? (prototypes.width + kLanes - 2) / (kLanes - 1) : 1; }
+
   // Of the columns from x on.
   YF_INLINE Floats logits(int32_t image, int32_t point, int32_t y, int32_t x, Mask mask) const {
     constexpr int kBatch = 16;
@@ -43,7 +46,7 @@ struct Assembler {
     return sums[0] + sums[1];
   }
 
-  YF_INLINE void write_band(int64_t detection, int32_t band) const {
+  YF_INLINE void write_band(int64_t detection, int32_t band, int32_t strip) const {
     const auto image = static_cast<int32_t>(detection / indices.width),
                place = static_cast<int32_t>(detection % indices.width);
     const int64_t index = static_cast<const int64_t*>(indices.data.address)[indices.at(image, 0, 0, place)];
@@ -57,9 +60,11 @@ struct Assembler {
     uint8_t* mask = masks + detection * down.to * across.to;
     const int32_t last_column = across.taps(crop.right - 1).high;
 
-    for (int32_t left = crop.left, right; left < crop.right; left = right) {
-      const int32_t column = across.taps(left).low;
-      right = min(crop.right, across.first_reading(column + kLanes - 1));
+    for (int32_t column = across.taps(crop.left).low + strip * (kLanes - 1); column <= last_column;
+         column += strips() * (kLanes - 1)) {
+      const int32_t left = max(crop.left, across.first_reading(column));
+      const int32_t right = min(crop.right, across.first_reading(column + kLanes - 1));
+      if (left >= right) continue;
       int32_t upper_row = -1, lower_row = -1;
       Floats upper = splat(0.0f), lower = splat(0.0f);
       for (int32_t y = top, end; y < bottom; y = end) {
@@ -109,9 +114,11 @@ void assemble_masks(const Context& context, const Tensor& coefficients, const Te
                             masks.as<uint8_t>()};
   device.prepare(masks.data.address, masks.elements());
   device.fill(masks.data.address, 0, masks.elements());
+  const int32_t strips = assembler.strips(), parts = assembler.bands() * strips;  // of a detection
   device.teams(
-      int64_t{to.count} * to.channels * assembler.bands(), 2000, YF_TASK(int64_t task) {
-        assembler.write_band(task / assembler.bands(), static_cast<int32_t>(task % assembler.bands()));
+      int64_t{to.count} * to.channels * parts, 2000, YF_TASK(int64_t task) {
+        const auto part = static_cast<int32_t>(task % parts);
+        assembler.write_band(task / parts, part / strips, part % strips);
       });
 }
 

@@ -101,8 +101,8 @@ struct Packer {
     for (int32_t i = 0; i < packs_for(length); ++i) {
       const int64_t at = first + i;
       pack.count = min(length - i * kPackPoints, kPackPoints);
-      for (int m = 0; m < kPackPoints; ++m) {
-        copy_coefficients(coefficients, object.image, m < pack.count ? sorted[i * kPackPoints + m] : -1,
+      for (int m = 0; m < pack.count; ++m) {
+        copy_coefficients(coefficients, object.image, sorted[i * kPackPoints + m],
                           packs.coefficients_of(at) + m, kPackPoints);
       }
       if (!is_leader()) continue;

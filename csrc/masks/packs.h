@@ -26,7 +26,7 @@ struct Packs {
   int32_t* images;             // by pack
   int32_t* edges;              // [4][capacity]: the crops again, for lanes to run over
   int32_t* points;             // [capacity][kPackPoints], numbered within the image
-  Coefficients* coefficients;  // [capacity][slabs][kPackPoints]; zeros for the places that no point has
+  Coefficients* coefficients;  // [capacity][slabs][kPackPoints]
 
   YF_INLINE Coefficients* coefficients_of(int64_t pack) const {
     return coefficients + pack * slabs * kPackPoints;

@@ -4,6 +4,16 @@
 #include "device.h"
 #include "platform/maths.h"
 
+// A GPU's arrays stay in registers only if their loops are unrolled whole. On a CPU that, and inlining
+// what reads every type, would only take time to compile.
+#ifdef __CUDACC__
+#define YF_UNROLL_OVER_ARRAY YF_UNROLL
+#define YF_OUTLINED_ON_CPU YF_INLINE
+#else
+#define YF_OUTLINED_ON_CPU __attribute__((noinline))
+#define YF_UNROLL_OVER_ARRAY _Pragma("GCC unroll 2")
+#endif
+
 namespace yf {
 
 // Where the two devices need the work cut differently.
@@ -65,16 +75,6 @@ struct Planes {
 inline void fill_with_zeros(Device& device, const Planes& planes) {
   device.fill(planes.data.address, 0,
               int64_t{planes.count} * planes.channels * planes.pixels() * item_size(planes.data.type));
-}
-
-// Calls loop(data, column stride), with constants in the usual case, so that no access in it tests them.
-template <class Loop>
-YF_INLINE void with_layout_known(const Planes& planes, Loop loop) {
-  if (planes.data.type == DType::kFloat32 && planes.column == 1) {
-    loop(Data{planes.data.address, DType::kFloat32}, 1);
-  } else {
-    loop(planes.data, planes.column);
-  }
 }
 
 // Cuts a plane into tasks of up to kTaskElements pixels: a few whole rows, or a piece of a long one.

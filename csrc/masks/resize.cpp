@@ -1,12 +1,14 @@
 #include "masks/resize.h"
 
+#include "loss/terms.h"
+
 namespace yf {
 namespace {
 
 // Tasks that are one vector wide and a few rows high, so that what a column reads is worked out once for
 // many.
 struct Strips {
-  static constexpr int32_t kRows = kOnGpu ? 8 : 64;
+  static constexpr int32_t kRows = kOnGpu ? 4 : 16;
   Planes planes;
   int64_t across, down;
 
@@ -96,26 +98,33 @@ void resize_backward(Device& device, const Planes& of_result, const Planes& of_s
           ends = select(lane_index() == lane, across.first_reading(strip.x + lane + 1), ends);
         });
         const int32_t most = max_lanes(ends - begins);
-        const auto weight = [](const auto& taps, auto source) {
-          return select(taps.low == source, 1.0f - taps.share, 0.0f) +
-                 select(taps.high == source, taps.share, 0.0f);
-        };
-        for (int32_t y = strip.top; y < strip.bottom; ++y) {
-          const int32_t top = down.first_reading(y - 1), bottom = down.first_reading(y + 1);
-          Floats sum = splat(0.0f);
-          for (int32_t i = 0; i < most; ++i) {
-            const Ints outputs = min(begins + i, of_result.width - 1);
-            const ColumnReader read(of_result, outputs);
-            Floats of_column = splat(0.0f);
-            for (int32_t row = top; row < bottom; ++row) {
-              const float share = weight(down.taps(row), y);
-              if (share != 0.0f) of_column += share * read(of_result.at(strip.image, strip.channel, row));
+        Floats sums[Strips::kRows] = {};
+        for (int32_t i = 0; i < most; ++i) {
+          const Ints outputs = min(begins + i, of_result.width - 1);
+          const ColumnReader read(of_result, outputs);
+          const Floats share = select(begins + i < ends, across.taps(outputs).weight_of(columns), 0.0f);
+          int32_t row = down.first_reading(strip.top - 1);
+          Floats next = splat(0.0f);  // what the outputs so far give to the source's next row
+          YF_UNROLL_OVER_ARRAY
+          for (int k = -1; k < Strips::kRows; ++k) {
+            Floats sum = next;
+            next = splat(0.0f);
+            YF_NO_UNROLL
+            for (; row < down.to; ++row) {
+              const auto rows = down.taps(row);
+              if (rows.low != strip.top + k) break;
+              const Floats x = read(of_result.at(strip.image, strip.channel, row));
+              sum += rows.weight_of(rows.low) * x;
+              next += weighted(splat(rows.weight_of(rows.low + 1)), x);
             }
-            const Floats share = weight(across.taps(outputs), columns);
-            sum += select((begins + i < ends) & (share != 0.0f), share * of_column, 0.0f);
+            if (k >= 0) sums[k] += weighted(share, sum);
           }
-          store(of_source.data, of_source.at(strip.image, strip.channel, y, strip.x), of_source.column,
-                first_lanes(of_source.width - strip.x), sum);
+        }
+        YF_UNROLL_OVER_ARRAY
+        for (int k = 0; k < Strips::kRows; ++k) {
+          store(of_source.data, of_source.at(strip.image, strip.channel, strip.top + k, strip.x),
+                of_source.column, first_lanes(strip.top + k < strip.bottom ? of_source.width - strip.x : 0),
+                sums[k]);
         }
       });
 }

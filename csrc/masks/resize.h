@@ -11,6 +11,10 @@ struct Taps {
   decltype(truncate(F{})) low, high;
   F share;
 
+  YF_INLINE F weight_of(decltype(low) source) const {
+    return select(low == source, 1.0f - share, 0.0f) + select(high == source, share, 0.0f);
+  }
+
   template <class V>
   YF_INLINE V mix(V at_low, V at_high) const {
     return (1.0f - share) * at_low + share * at_high;

@@ -55,11 +55,27 @@ struct Tile {
     }
   }
 
-  YF_INLINE void load(const Planes& planes, int64_t first, TileFloats& values) const {
+  // Whether the whole tile exists, in rows of consecutive float32. A CPU copies those faster without masks.
+  YF_INLINE bool is_plain(const Planes& planes) const {
+    return planes.data.type == DType::kFloat32 && planes.column == 1 && x + kTileWidth <= planes.width &&
+           y + kTileHeight <= planes.height;
+  }
+
+  // Calls visit(address, first lane) for each row of a vector.
+  template <class Visit>
+  YF_INLINE void each_plain_row(const Planes& planes, int64_t first, int vector, Visit visit) const {
+    float* start =
+        static_cast<float*>(planes.data.address) + first + (y + vector * kVectorRows) * planes.row + x;
+    YF_UNROLL
+    for (int row = 0; row < kVectorRows; ++row) visit(start + row * planes.row, row * kTileWidth);
+  }
+
+  YF_OUTLINED_ON_CPU void load(const Planes& planes, int64_t first, TileFloats& values) const {
     YF_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
       values[v] = splat(0.0f);
       access(planes, first, v, [&](int64_t offset, Mask mask) {
+        prefetch(planes.data, offset + kTileHeight * planes.row, 1, 1);
         values[v] = select(mask, load_numbers(planes.data, offset, planes.column, mask), values[v]);
       });
     }
@@ -119,21 +135,25 @@ struct Patch {
   YF_INLINE void store(const Planes& planes, int32_t image, int32_t slab, Tile tile, const TileMasks& used,
                        Floats factor) const {
     const int32_t count = min(planes.channels - slab * kSlab, kSlab);
+    const int64_t first = planes.at(image, slab * kSlab, 0);
     YF_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
       const Floats scale = select(used[v], factor, 0.0f);
-      tile.access(planes, planes.at(image, slab * kSlab, 0), v, [&](int64_t offset, Mask mask) {
-        const auto store_all = [&](Data data, int64_t column) {
-          const auto store_one = [&](int p) {
-            yf::store(data, offset + p * planes.channel, column, mask, scale * of[v][p]);
-          };
-          if constexpr (kOnGpu) {
-            each([&](int, int p) { p < count ? store_one(p) : void(); });
-          } else {
-            for (int32_t p = 0; p < count; ++p) store_one(p);
-          }
-        };
-        with_layout_known(planes, store_all);
+      if (!kOnGpu && tile.is_plain(planes)) {
+        for (int32_t p = 0; p < count; ++p) {
+          const Floats x = scale * of[v][p];
+          tile.each_plain_row(planes, first + p * planes.channel, v, [&](float* row, int lane) {
+            memcpy(row, reinterpret_cast<const float*>(&x) + lane, kTileWidth * sizeof(float));
+          });
+        }
+        continue;
+      }
+      tile.access(planes, first, v, [&](int64_t offset, Mask mask) {
+        YF_UNROLL_OVER_ARRAY
+        for (int p = 0; p < kSlab; ++p) {
+          if (p < count)
+            yf::store(planes.data, offset + p * planes.channel, planes.column, mask, scale * of[v][p]);
+        }
       });
     }
   }
@@ -154,36 +174,39 @@ struct Patch {
   }
 
  private:
-  YF_INLINE void load_on_cpu(const Planes& planes, int64_t first, int32_t count, Tile tile) {
+  YF_OUTLINED_ON_CPU void load_on_cpu(const Planes& given, int64_t first, int32_t count, Tile tile) {
+    const Planes planes = given;  // a copy, which no store can alias
     for (int v = 0; v < kTileVectors; ++v) {
-      int64_t offsets[kVectorRows];
-      Mask masks[kVectorRows];
-      int rows = 0;
-      tile.access(planes, first, v,
-                  [&](int64_t offset, Mask mask) { offsets[rows] = offset, masks[rows++] = mask; });
-      const auto load_all = [&](Data data, int64_t column) {
-        for (int32_t p = 0; p < count; ++p) {
-          Ints bits = splat(0);
-          for (int row = 0; row < kVectorRows; ++row) {
-            const int64_t offset = offsets[row] + p * planes.channel;
-            bits |= to_bits(yf::load(data, offset, column, masks[row]));
-          }
-          of[v][p] = from_bits(bits);
-        }
-      };
-      with_layout_known(planes, load_all);
       for (int32_t p = count; p < kSlab; ++p) of[v][p] = splat(0.0f);
+      if (tile.is_plain(planes)) {
+        for (int32_t p = 0; p < count; ++p) {
+          tile.each_plain_row(planes, first + p * planes.channel, v, [&](float* row, int lane) {
+            prefetch({row, DType::kFloat32}, kTileHeight * planes.row, 1, 1);  // the tile below
+            memcpy(reinterpret_cast<float*>(&of[v][p]) + lane, row, kTileWidth * sizeof(float));
+          });
+        }
+        continue;
+      }
+      for (int32_t p = 0; p < count; ++p) {
+        Floats x = splat(0.0f);
+        tile.access(planes, first + p * planes.channel, v, [&](int64_t offset, Mask mask) {
+          prefetch(planes.data, offset + kTileHeight * planes.row, 1, 1);
+          x = select(mask, yf::load(planes.data, offset, planes.column, mask), x);
+        });
+        of[v][p] = x;
+      }
     }
   }
 };
 
-using Logits = TileFloats[kPointsAtOnce];
+template <int kPoints>
+using Logits = TileFloats[kPoints];
 
 // Calls visit(point, vector) for each of the Logits.
-template <class Visit>
+template <int kPoints, class Visit>
 YF_INLINE void each_logit(Visit visit) {
   YF_UNROLL
-  for (int m = 0; m < kPointsAtOnce; ++m) {
+  for (int m = 0; m < kPoints; ++m) {
     YF_UNROLL
     for (int v = 0; v < kTileVectors; ++v) visit(m, v);
   }
@@ -201,13 +224,14 @@ struct HeldPrototypes {
     patch.load(planes, image, slab, tile);
   }
 
-  // points[s * slab_stride + m] is slab s of point m.
-  YF_INLINE void multiply(const Coefficients* points, int32_t slab_stride, Logits& z) const {
-    each_logit([&](int m, int v) { z[m][v] = splat(0.0f); });
-    const Coefficients* held = points + slab * slab_stride;
-    YF_UNROLL
+  // points[s * slab_stride + m] is slab s of point m, and held[m] the one that matches the patch, or a copy.
+  template <int kPoints>
+  YF_INLINE void multiply(const Coefficients* held, const Coefficients* points, int32_t slab_stride,
+                          Logits<kPoints>& z) const {
+    each_logit<kPoints>([&](int m, int v) { z[m][v] = splat(0.0f); });
+    YF_UNROLL_OVER_ARRAY
     for (int p = 0; p < kSlab; ++p) {
-      each_logit(
+      each_logit<kPoints>(
           [&](int m, int v) { z[m][v] = multiply_add(splat(held[m].of[p]), patch.of[v][p], z[m][v]); });
     }
     if (planes.channels <= kSlab) return;
@@ -217,7 +241,7 @@ struct HeldPrototypes {
       const Coefficients* other = points + p / kSlab * slab_stride;
       TileFloats values;
       tile.load(planes, planes.at(image, p, 0), values);
-      each_logit(
+      each_logit<kPoints>(
           [&](int m, int v) { z[m][v] = multiply_add(splat(other[m].of[p % kSlab]), values[v], z[m][v]); });
     }
   }

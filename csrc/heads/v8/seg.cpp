@@ -3,7 +3,7 @@
 
 #include "assign/mask_rule.h"
 #include "heads/v8/foreground.h"
-#include "masks/mask_term.h"
+#include "masks/mask_tasks.h"
 #include "masks/resize.h"
 #include "masks/semantic.h"
 
