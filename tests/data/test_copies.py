@@ -13,7 +13,7 @@ from PIL import Image
 from runs import tiny, train
 
 from yolo_fast import training
-from yolo_fast.data import copies, load_dataset
+from yolo_fast.data import Sample, copies, hashes, load_dataset
 
 VERSION_1 = Path(__file__).parents[1] / "support/checkpoint_v1.pt"
 CHANGES = {
@@ -32,6 +32,14 @@ def copy(source, target, change="renamed", row=ROW):
 
 def names(samples):
     return {sample.path.name for sample in samples}
+
+
+def of_thumbnails(thumbnails, side=800):
+    return [Sample(Path(), (side, side), np.zeros((0, 4)), *[None] * 3, row.tobytes()) for row in thumbnails]
+
+
+def recognised(trained, samples):
+    return hashes.recognised(hashes.merge(b"", trained), samples).tolist()
 
 
 def scored(checkpoint, data, *split):
@@ -65,32 +73,60 @@ def test_copies_of_real_photos_are_noted_across_given_splits(change, data_dir):
         "test images that are training images too, or copies of them": 10,
         "test images that are val images too, or copies of them": 2,
     }
+    test = sorted(load_dataset(".").split("test"), key=lambda sample: int(sample.path.stem))
+    assert recognised(load_dataset(".").split("train"), test) == [True] * 10 + [False] * 2
 
 
 def test_blood_smears_are_no_copies_of_each_other(data_dir):
-    assert len(set(copies.Copies(load_dataset(data_dir / "bccd").split("all")).groups())) == 364
+    samples = load_dataset(data_dir / "bccd").split("all")
+    assert len(set(copies.Copies(samples).groups())) == 364
+    assert not any(recognised(samples[::2], samples[1::2]))
 
 
-@pytest.mark.parametrize(("side", "moves"), [(24, False), (10, True)], ids=["same labels", "small object"])
+@pytest.mark.parametrize(("side", "moves"), [(24, False), (10, True), (40, True)])
 def test_a_fixed_cameras_frames_are_no_copies(side, moves):
     scene = Image.open(photo("../scene.png", (640, 480)))
     for i in range(20):
         frame, x = scene.copy(), 20 + 28 * i
         frame.paste("white", (x, 200, x + side, 200 + side)), frame.save(f"{i}.jpg")
         text(f"{i}.txt", f"0 {x / 640 if moves else 0.5} .42 .02 .02")
-    assert len(set(copies.Copies(load_dataset(".").split("all")).groups())) == 20
+    samples = load_dataset(".").split("all")
+    assert len(set(copies.Copies(samples).groups())) == 20
+    assert recognised(samples[:15], samples) == [True] * 15 + [False] * 5
+    if side > 10 and moves:  # otherwise a hash whose own image is absent takes the nearest frames for it
+        assert not any(recognised(samples[:15], samples[15:]))
 
 
 def test_copies_are_found_among_many_like_images():
     random = np.random.default_rng(0)
-    hashes = np.full((5000, copies.HASH_BYTES), 100, np.uint8)
-    hashes[2500:, :256] = 200  # two cameras
+    values = np.full((5000, copies.VALUES), 100, np.uint8)
+    values[2500:, :256] = 200  # two cameras
     for _ in range(6):
-        hashes[np.arange(5000), random.integers(0, 256, 5000)] -= random.integers(10, 15, 5000, np.uint8)
-    noisy = hashes[::10] + (random.random((500, copies.HASH_BYTES)) < 0.2).astype(np.uint8)
-    groups = np.array(copies.Copies([], hashes.tobytes() + noisy.tobytes()).groups())
+        values[np.arange(5000), random.integers(0, 256, 5000)] -= random.integers(10, 15, 5000, np.uint8)
+    noisy = values[::10] + (random.random((500, copies.VALUES)) < 0.2).astype(np.uint8)
+    groups = np.array(copies.Copies(of_thumbnails([*values, *noisy])).groups())
     assert len(set(groups[:5000])) == 5000
     assert (groups[:5000:10] == groups[5000:]).mean() > 0.98
+
+
+def test_least_squares_rebuilds_no_picture_from_a_hash():
+    """The fit learns from 4000 smooth pictures with their hashes. From the unwrapped sums it does well."""
+    coarse = np.random.default_rng(0).integers(0, 256, (5000, 6, 4), np.uint8)
+    values = np.array([np.ravel(Image.fromarray(each).resize((16, 24))) for each in coarse])
+    stored = hashes.image_hashes(of_thumbnails(values))
+
+    def explained(features):
+        features = np.column_stack([features, np.ones(5000)])
+        rebuilt = features[4000:] @ np.linalg.lstsq(features[:4000], values[:4000], rcond=None)[0]
+        return 1 - np.mean((rebuilt - values[4000:]) ** 2) / values[4000:].var(axis=0).mean()
+
+    assert explained(values @ hashes._WEIGHTS.reshape(copies.VALUES, -1).astype(float)) > 0.9
+    assert explained(np.hstack([stored, hashes._on_circles(stored)])) < 0.01
+
+
+def test_a_stored_hash_keeps_its_meaning():
+    stored = hashes.merge(b"", of_thumbnails([np.arange(copies.VALUES).astype(np.uint8)]))
+    assert (len(stored), stored[:8].hex(), stored[-1]) == (48, "2113e17cb9c5365b", 100)
 
 
 def test_a_slow_video_is_not_one_photo():
@@ -114,6 +150,7 @@ def test_eval_leaves_out_what_a_checkpoint_and_its_ancestors_were_trained_on():
     second = train("b", None, "second", weights=first).out / "best.pt"
     for i, image in enumerate(images):
         copy(image, f"c/other{i}.jpg", list(CHANGES)[i % 4])
+    assert torch.load(second, weights_only=True)["image_hashes"].numel() == 48 * (16 + 4)
     assert [scored(second, data) for data in "abc"] == [(4, 16), (1, 4), (4, 16)]
     assert (scored(first, "b"), scored(second, "c", "all")) == ((5, 0), (20, 0))
     for sample in load_dataset("a").split("val")[:2]:  # the draw now takes training images

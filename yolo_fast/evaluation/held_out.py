@@ -1,6 +1,6 @@
 """Which images a detector is scored on, when no split is named."""
 
-from yolo_fast.data import Dataset, Sample, copies
+from yolo_fast.data import Dataset, Sample, hashes
 from yolo_fast.evaluation import version_1
 from yolo_fast.inference.detector import Detector
 
@@ -8,11 +8,9 @@ from yolo_fast.inference.detector import Detector
 def unseen(detector: Detector, dataset: Dataset, split: str) -> list[Sample]:
     """A split without the images that the detector or its ancestors were trained on, and their copies."""
     marked = version_1.training_images(dataset, detector.trained_on) if split != "test" else []
-    known, samples = copies.merge(detector.image_hashes, marked), dataset.split("all")
-    is_copy = copies.Copies(samples, known).of(
-        range(len(samples), len(samples) + len(known) // copies.HASH_BYTES)
-    )
-    seen = {sample.path for sample, copy in zip(samples, is_copy, strict=False) if copy}
+    samples = dataset.split("all")
+    is_known = hashes.recognised(hashes.merge(detector.image_hashes, marked), samples)
+    seen = {sample.path for sample, known in zip(samples, is_known, strict=True) if known}
     return [sample for sample in dataset.split(split) if sample.path not in seen]
 
 

@@ -31,7 +31,7 @@ class Checkpoint(NamedTuple):
     names: list[str]
     trained_on: Sequence[int] = ()  # marks of some training images, from an ancestor of format version 1
     training: dict[str, Any] | None = None
-    image_hashes: bytes = b""  # of the images that it and its ancestors were trained on: see data/copies.py
+    image_hashes: bytes = b""  # of the images that it and its ancestors were trained on: see data/hashes.py
 
 
 def save(path: Path, checkpoint: Checkpoint) -> None:

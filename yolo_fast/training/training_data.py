@@ -1,6 +1,6 @@
 """What ``train`` and ``pretrain`` both do with their data."""
 
-from yolo_fast.data import DataError, Dataset, copies
+from yolo_fast.data import DataError, Dataset, hashes
 from yolo_fast.evaluation import version_1
 from yolo_fast.evaluation.distributed import DistributedContext
 from yolo_fast.models.checkpoint import Checkpoint
@@ -22,4 +22,4 @@ def prepared(dataset: Dataset, last: Checkpoint | None, context: DistributedCont
 
 def remembering(model: Checkpoint, dataset: Dataset) -> Checkpoint:
     """``model`` with the training images added to those that it has been trained on."""
-    return model._replace(image_hashes=copies.merge(model.image_hashes, dataset.split("train")))
+    return model._replace(image_hashes=hashes.merge(model.image_hashes, dataset.split("train")))
