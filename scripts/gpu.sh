@@ -3,7 +3,7 @@
 #
 #   YOLO_FAST_DATA=path/to/data scripts/gpu.sh [STEP...]        (default: check cuda headline)
 #
-# Every call first builds the modules in place, which takes seconds once they are up to date.
+# Every call first builds the modules in place for this machine's GPUs, which takes seconds once they are up to date.
 #
 #   check        yolo-fast check
 #   cuda         the GPU tests but Triton's, CUDA-graph replay among them
@@ -56,7 +56,10 @@ for name in "${steps[@]}"; do
   ((total += limit))
 done
 ((total <= CALL_LIMIT)) || refuse "These steps may take $total s, and a call has $CALL_LIMIT: split them."
-"$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || refuse "torch finds no GPU."
+gpus=$("$python" -c 'from torch import cuda
+print(*sorted({"sm_%d%d" % cuda.get_device_capability(i) for i in range(cuda.device_count())}))')
+[[ $gpus ]] || refuse "torch finds no GPU."
+export YOLO_FAST_GPUS=${YOLO_FAST_GPUS-$gpus} # machine code for these only, which builds faster
 
 export YOLO_FAST_DATA YOLO_FAST_CUDA=1 PYTHONUNBUFFERED=1 PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}"
 mkdir -p "$results"
