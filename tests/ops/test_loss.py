@@ -28,6 +28,7 @@ from loss_cases import (
     run,
     stored,
 )
+from task_cases import tolerance
 
 from yolo_fast import YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, backends, ops, reference
 
@@ -92,11 +93,12 @@ def test_random_heads_and_layouts(backend, device):
     """In float32, as YOLOX's costs of a million round too coarsely to rank as they do in float64."""
     for seed in range(12 if is_simulated(backend, device) else 100):
         rng = random.Random(seed)
-        head, size, pred, rows = fuzz_loss.random_case(rng)
+        head, size, pred, rows, extras = fuzz_loss.random_case(rng)
+        options = {"image_size": size, "seen": 0, **extras}
         if backends.supports(backend, "yolo_loss", head.spec):
             given = [fuzz_loss.relaid(tensor.to(device), rng) for tensor in pred]
-            result = run(given, rows, head, backend, device, image_size=size, seen=0)
-            assert_close(result, run(pred, rows, head, "reference", "cpu", image_size=size, seen=0), 1e-4)
+            result = run(given, rows, head, backend, device, **options)
+            assert_close(result, run(pred, rows, head, "reference", "cpu", **options), tolerance(head))
 
 
 @over_heads(*MAIN)

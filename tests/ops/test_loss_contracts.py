@@ -26,6 +26,7 @@ from loss_cases import (
     shapes,
     stored,
 )
+from task_cases import POSE_AND_OBB, over_tasks, task_case
 
 from yolo_fast import YOLOv1, YOLOv5, YOLOv8, ops
 from yolo_fast.backends import Unavailable
@@ -49,12 +50,13 @@ def sliced(tensor):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@over_heads(*MAIN)
+@over_tasks(*MAIN, *POSE_AND_OBB)
 def test_half_types_compute_in_float32_and_scale_before_rounding(head, dtype, backend, device):
-    pred, rows = [tensor.to(dtype) for tensor in random_pred(head, 1)], random_rows(head, batch=1)
+    pred, rows, extras = task_case(head, batch=1)
+    pred = [tensor.to(dtype) for tensor in pred]
     with torch.autocast(device.type, dtype):
-        result = run(pred, rows, head, backend, device, upstream=3)
-    expected = exact(pred, rows, head, upstream=3)
+        result = run(pred, rows, head, backend, device, upstream=3, **extras)
+    expected = exact(pred, rows, head, upstream=3, **extras)
     assert result.loss.dtype == torch.float32
     assert_close(result._replace(grads=expected.grads), expected)
     # Triton's interpreter truncates to bfloat16, where a GPU rounds.
@@ -98,21 +100,26 @@ def test_float64_runs_the_reference(head):
 
 
 @pytest.mark.parametrize("layout", [channels_last, reversed_strides, sliced])
-@over_heads(*MAIN, "v1-darknet")
+@over_tasks(*MAIN, *POSE_AND_OBB, "v1-darknet")
 def test_any_strides(head, layout, backend, device):
-    pred, rows = random_pred(head), random_rows(head)
+    pred, rows, extras = task_case(head)
+    extras = {name: layout(tensor.to(device)) for name, tensor in extras.items()}
     inputs = [layout(tensor.to(device)) for tensor in (*pred, rows)]
-    assert_close(run(inputs[:-1], inputs[-1], head, backend, device), exact(pred, rows, head))
+    assert_close(
+        run(inputs[:-1], inputs[-1], head, backend, device, **extras), exact(pred, rows, head, **extras)
+    )
     torch.testing.assert_close(inputs, [*pred, rows], rtol=0, atol=0, equal_nan=True, check_device=False)
 
 
 @pytest.mark.backends("cpu")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("layout", [channels_last, sliced])
-@over_heads(*MAIN)
+@over_tasks(*MAIN, *POSE_AND_OBB)
 def test_half_types_with_any_strides(head, layout, dtype, backend, device):
-    pred, rows = [tensor.to(dtype) for tensor in random_pred(head)], random_rows(head)
-    result, expected = run(list(map(layout, pred)), rows, head, backend, device), exact(pred, rows, head)
+    pred, rows, extras = task_case(head)
+    pred = [tensor.to(dtype) for tensor in pred]
+    result = run(list(map(layout, pred)), rows, head, backend, device, **extras)
+    expected = exact(pred, rows, head, **extras)
     assert_close(result._replace(grads=expected.grads), expected)
     assert_close(result, expected, torch.finfo(dtype).eps)
 
@@ -130,10 +137,10 @@ def test_encoded_targets_of_any_type_and_strides(head, backend, device):
     check(random_pred(head), encoded, head, backend, device)
 
 
-@over_heads(*MAIN, "v1-darknet", "v2-tree", "v3-codings", "v5-one-class")
+@over_tasks(*MAIN, *POSE_AND_OBB, "v1-darknet", "v2-tree", "v3-codings", "v5-one-class")
 def test_nan_in_unused_elements_changes_nothing(head, backend, device):
-    pred, rows = random_pred(head), random_rows(head, 6, batch=1)
-    expected = exact(pred, rows, head)
+    pred, (_, rows, extras) = random_pred(head), task_case(head, 6, batch=1)
+    expected = exact(pred, rows, head, **extras)
     unused = [grad == 0 for grad in expected.grads]
     # Beside objects, a box with NaN would win an assignment, or leave the ignore mask.
     for mask in unused:
@@ -145,31 +152,32 @@ def test_nan_in_unused_elements_changes_nothing(head, backend, device):
     if head == HEADS["v2-tree"]:  # a class alone in its group has no gradient, yet is used
         by_slot(unused[0], head)[..., 5 + 5] = False
     spoiled = [tensor.masked_fill(mask, math.nan) for tensor, mask in zip(pred, unused, strict=True)]
-    result = run(spoiled, rows, head, backend, device)
+    result = run(spoiled, rows, head, backend, device, **extras)
     assert_close(result, expected)
     assert unused[0].any()
     assert not any(grad[mask].any() for grad, mask in zip(result.grads, unused, strict=True))
 
 
-@over_heads(*MAIN, "v1-darknet", "v2-tree", "v3-codings", "v5-focal", "yolo26", "yolox-l1")
+@over_tasks(*MAIN, *POSE_AND_OBB, "v1-darknet", "v2-tree", "v3-codings", "v5-focal", "yolo26", "yolox-l1")
 def test_nan_in_a_used_element_reaches_loss_and_gradient(head, backend, device):
-    pred, rows = random_pred(head, 1), random_rows(head, batch=1)
+    pred, rows, extras = task_case(head, batch=1)
     generator = torch.Generator().manual_seed(0)
-    used = [grad.flatten().nonzero()[:, 0] for grad in exact(pred, rows, head).grads]
-    for trial in range(2 if is_simulated(backend, device) else 24):
+    used = [grad.flatten().nonzero()[:, 0] for grad in exact(pred, rows, head, **extras).grads]
+    for trial in range(max(len(pred), 2) if is_simulated(backend, device) else 24):
         level = trial % len(pred)
         index = used[level][torch.randint(len(used[level]), (), generator=generator)]
         spoiled = [tensor.clone() for tensor in pred]
         spoiled[level].view(-1)[index] = math.nan
-        result = run(spoiled, rows, head, backend, device)
+        result = run(spoiled, rows, head, backend, device, **extras)
         assert result.loss.isnan(), (level, index)
         assert result.grads[level].flatten()[index].isnan(), (level, index)
 
 
-@over_heads("v1", "v8", "yolo26-one-to-one", "yolox")
+@over_tasks("v1", "v8", "yolo26-one-to-one", "yolox", "pose", "obb")
 def test_candidate_with_nan_wins(head, backend, device):
     """Each candidate in turn: v1's boxes in the object's cell, or points around its centre."""
-    rows = torch.tensor([[0, 0, 0.5, 0.5, 0.7, 0.7]])
+    rows = torch.tensor([[0, 0, 0.5, 0.5, 0.7, 0.7, 0]])[:, : len(head.columns)]
+    extras = task_case(head, 1)[2]
     if isinstance(head, YOLOv1):
         places = [(0, 1, 2, 0), (0, 1, 2, 7)]
     elif isinstance(head, YOLOv8):
@@ -179,7 +187,7 @@ def test_candidate_with_nan_wins(head, backend, device):
     for place in places:
         pred = random_pred(head, 1)
         pred[0][place] = math.nan
-        result = run(pred, rows, head, backend, device)
+        result = run(pred, rows, head, backend, device, **extras)
         assert result.loss.isnan(), place
         assert result.grads[0][place].isnan(), place
 
@@ -259,16 +267,16 @@ def test_bad_arguments(name, change, error, message, backend):
 
 
 @pytest.mark.backends("cpu")
-@over_heads(*MAIN, "v2-tree", "v3-truth")
+@over_tasks(*MAIN, *POSE_AND_OBB, "v2-tree", "v3-truth")
 def test_any_thread_count_gives_the_same_bits(head, backend, device):
     """Large enough for the kernels to use every thread."""
     size, batch = (256, 320), 600 if isinstance(head, YOLOv1) else 11
-    pred, rows = random_pred(head, batch, size), random_rows(head, 900, batch)
+    pred, rows, extras = task_case(head, 900, batch, size)
     usual, results = torch.get_num_threads(), []
     try:
         for threads in (1, 2, 3, 7):
             torch.set_num_threads(threads)
-            results.append(run(pred, rows, head, backend, device, image_size=size))
+            results.append(run(pred, rows, head, backend, device, image_size=size, **extras))
     finally:
         torch.set_num_threads(usual)
     for result in results[1:]:

@@ -6,17 +6,12 @@ import golden
 import pytest
 import torch
 from loss_cases import SIZE, assert_close, assert_equal, check, exact, run, skip_without_kernel
-from task_cases import MAIN_TASKS, TASK_HEADS, as_map, over_tasks, task_case
+from task_cases import MAIN_TASKS, TASK_HEADS, as_map, over_tasks, task_case, tolerance
 
 from yolo_fast import YOLOv8, YOLOv8OBB, YOLOv8Pose, YOLOv8Seg, ops
 from yolo_fast.reference import v8_obb, v8_pose, v8_seg
 
 everywhere = pytest.mark.backends("cpu", "cuda", "reference")
-
-
-def tolerance(head):
-    """ProbIoU's gradient is ill-conditioned near a perfect fit."""
-    return 1e-3 if isinstance(head, YOLOv8OBB) else 1e-4
 
 
 @everywhere

@@ -1,13 +1,27 @@
-"""Seeded random calls of the loss and the encoding. Bad input may raise, but nothing may crash."""
+"""Seeded random calls of the loss, assignment and encoding. Bad input may raise, but nothing may crash."""
 
 import contextlib
 import math
 import random
 
+import loss_cases
 import torch
-from loss_cases import poisoned_memory, random_pred, random_rows, shapes
+from loss_cases import assert_close, exact, poisoned_memory
+from task_cases import task_case
 
-from yolo_fast import YOLOX, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, backends, geometry, ops
+from yolo_fast import (
+    YOLOX,
+    YOLOv1,
+    YOLOv2,
+    YOLOv3,
+    YOLOv5,
+    YOLOv8,
+    YOLOv8OBB,
+    YOLOv8Pose,
+    backends,
+    geometry,
+    ops,
+)
 
 OPS = torch.ops.yolo_fast
 FLOATS = [torch.float32, torch.float32, torch.float16, torch.bfloat16]
@@ -29,23 +43,33 @@ def random_head(rng):
     weights = [rng.uniform(0, 2) for _ in range(classes)] if flag() else None
     top_k2 = rng.choice([None, 1, 3])
     codings = [[rng.choice([1, 1.05, 2]) for _ in strides], [flag() for _ in strides]] if flag() else []
+    aligned = [classes, strides, rng.choice([1, 2, 16]), top_k, top_k2]
+    sigmas = [rng.uniform(0.3, 1.5) for _ in range(rng.choice([1, 3, 4, 5, 17]))]
+    pose = {"num_keypoints": len(sigmas), "keypoint_dims": rng.choice([2, 3]), "oks_sigmas": sigmas}
+    pose |= {"from_centre": flag(), "assign_by_oks": flag(), "assign_by_size": flag()}
     return rng.choice([
         YOLOv1(classes, grid, rng.choice([1, 2, 3, 9]), layout, rescore=flag(), predicts_sqrt=flag()),
         YOLOv2(classes, anchors[:5], strides[0], tree, rng.random(), softmax=bool(tree) or flag()),
         YOLOv3(classes, anchors, masks, strides, rng.random(), rng.choice([1, rng.random()]), *codings),
         YOLOv5(classes, anchors, masks, strides, rng.choice([2, 4, 99]), focal_gamma=rng.choice([0, 1.5])),
-        YOLOv8(classes, strides, rng.choice([1, 2, 16]), top_k, top_k2, class_weights=weights),
+        YOLOv8(*aligned, class_weights=weights),
+        YOLOv8Pose(*aligned, class_weights=weights, **pose),
+        YOLOv8OBB(*aligned, class_weights=weights, min_side=rng.choice([0, 2, 9])),
         YOLOX(classes, strides, flag(), rng.choice([0.3, 1.5, 2.5]), top_k),
     ])  # fmt: skip
 
 
 def random_case(rng):
-    """A head, an image size, a prediction and rows that fit each other."""
+    """A head, an image size, a prediction, rows and extra targets that fit each other."""
     head, seed = random_head(rng), rng.randrange(2**30)
     size = rng.choice([(1, 1), (8, 300), (64, 64), (rng.randint(1, 90), rng.randint(1, 90))])
     batch = rng.choice([0, 1, 1, 1, 2, 2, 3])
     count = rng.choice([0, 1, 3, 13, 13, 40]) if batch else 0
-    return head, size, random_pred(head, batch, size, seed), random_rows(head, count, batch, seed)
+    pred, rows, extras = task_case(head, count, batch, size, seed)
+    if extras and rng.random() < 0.3:  # without flags, and with the scales that only the flow term reads
+        extras["keypoints"] = extras["keypoints"][..., :2]
+        pred.append(pred[2][:, : 2 * head.num_keypoints].clone())
+    return head, size, pred, rows, extras
 
 
 def relaid(tensor, rng):
@@ -119,46 +143,81 @@ def _fuzz_encoding(head, size, rows, batch, backend, rng):
     return [rows] if encoded[0].shape[1:] == (6,) else encoded  # which would be taken for rows
 
 
-def _fuzz_ops(head, size, pred, targets, backend, rng):
+def _fuzz_ops(head, size, pred, targets, encoded, backend, rng):
     one = pred[0].new_ones(1, dtype=torch.float32)
     forward = {"pred": pred, "targets": targets, "seen": rng.choice([None, one[0].long()])}
     forward |= {"head": head.spec, "image_size": list(size), "mean": rng.random() < 0.5, "backend": backend}
-    saved = OPS.yolo_loss(**forward)[3]
+    _, terms, _, saved = OPS.yolo_loss(**forward)
+    if encoded and rng.random() < 0.5:
+        forward["targets"] = encoded
+        with contextlib.suppress(ValueError):  # it may be no encoding of this head
+            OPS.yolo_loss(**forward)
     backward = {"grad_loss": one[0] * rng.choice(EXTREMES), **forward}
-    backward["grad_terms"] = rng.choice([None, relaid(one.repeat(4), rng), one.expand(4)])
+    backward["grad_terms"] = rng.choice([None, relaid(one.repeat(len(terms)), rng), one.expand_as(terms)])
     backward["saved"] = sprinkled(saved, INTEGERS, rng)
     grads = OPS.yolo_loss_backward(**backward)
-    assert [tuple(grad.shape) for grad in grads] == shapes(head, len(pred[0]), size)
+    assert [tuple(grad.shape) for grad in grads] == [tuple(tensor.shape) for tensor in pred]
     call_wrongly(OPS.yolo_loss, forward, rng)
     call_wrongly(OPS.yolo_loss_backward, backward, rng)
 
     # Only forward refuses bad rows, and only on the CPU, so backward shows what a GPU would make of them.
-    rows = sprinkled(random_rows(head, rng.choice([1, 13]), len(pred[0])), [*EXTREMES, *INTEGERS], rng)
-    OPS.yolo_loss_backward(**backward | {"targets": [rows]})
+    _, rows, extras = task_case(head, rng.choice([1, 13]), len(pred[0]), size)
+    bad = [sprinkled(tensor, [*EXTREMES, *INTEGERS], rng) for tensor in (rows, *extras.values())]
+    bad = [tensor.to(rng.choice([tensor.device, one.device])) for tensor in bad]
+    OPS.yolo_loss_backward(**backward | {"targets": bad})
     with _maybe_refused():
-        OPS.yolo_loss(**forward | {"targets": [rows]})
+        OPS.yolo_loss(**forward | {"targets": bad})
+
+
+def _fuzz_assign(head, size, pred, targets, backend, rng):
+    arguments = {"pred": pred, "targets": targets, "head": head.spec, "image_size": list(size)}
+    matches, weights = OPS.assign(**arguments, backend=backend)
+    image, point = (matches >= 0).nonzero().unbind(1)
+    assert torch.equal(targets[0][matches[image, point], 0].long(), image)
+    assert not weights[matches < 0].any()
+    call_wrongly(OPS.assign, arguments | {"backend": backend}, rng)
+
+
+def _compare(result, pred, rows, head, options):
+    """With float64; or, where rounding decides an assignment, with the reference in float32."""
+    tolerance = max(1e-3, *(torch.finfo(tensor.dtype).eps for tensor in pred))
+    try:
+        assert_close(result, exact(pred, rows, head, **options), tolerance)
+    except AssertionError:
+        assert_close(result, loss_cases.run(pred, rows, head, "reference", "cpu", **options), tolerance)
 
 
 def _round(backend, device, rng):
-    head, size, pred, rows = random_case(rng)
+    head, size, pred, rows, extras = random_case(rng)
     if not backends.supports(backend, "yolo_loss", head.spec):
         return
     ordinary = rng.random() < 0.3
     if not ordinary:
         pred = [sprinkled(tensor, EXTREMES, rng) for tensor in pred]
         rows[:, 2:] = sprinkled(rows[:, 2:], EDGES, rng)
+        rows[:, 6:] = sprinkled(rows[:, 6:], [x for x in EXTREMES if math.isfinite(x)], rng)
+        extras = {name: sprinkled(tensor, EDGES, rng) for name, tensor in extras.items()}
     pred = [relaid(tensor.to(device, rng.choice(FLOATS)), rng) for tensor in pred]
-    targets = [relaid(rows.to(device, rng.choice([torch.float32, torch.float64])), rng)]
+    targets = [
+        tensor.to(device, rng.choice([torch.float32, torch.float64])) for tensor in (rows, *extras.values())
+    ]
+    targets = [relaid(tensor, rng) for tensor in targets]
 
-    leaves = [tensor.detach().requires_grad_() for tensor in pred]
-    loss = ops.yolo_loss(leaves, targets, head, image_size=size, seen=0, backend=backend)
-    results = [loss, *torch.autograd.grad(loss, leaves)]
-    assert not ordinary or all(result.isfinite().all() for result in results)
+    options = {"image_size": size, "seen": 0, **dict(zip(extras, targets[1:], strict=True))}
+    result = loss_cases.run(pred, targets[0], head, backend, device, **options)
+    if ordinary:
+        _compare(result, pred, targets[0], head, options)
+    with poisoned_memory(backend):
+        _fuzz_other_calls(head, size, pred, targets, backend, rng)
 
+
+def _fuzz_other_calls(head, size, pred, targets, backend, rng):
+    if head.has_assignment:
+        _fuzz_assign(head, size, pred, targets, backend, rng)
+    encoded = None
     if isinstance(head, YOLOv1 | YOLOv2) or getattr(head, "truth_threshold", None) == 1:
         encoded = _fuzz_encoding(head, size, targets[0], len(pred[0]), backend, rng)
-        targets = rng.choice([targets, encoded])
-    _fuzz_ops(head, size, pred, targets, backend, rng)
+    _fuzz_ops(head, size, pred, targets, encoded, backend, rng)
 
 
 def run(backend, seed, rounds):
@@ -166,8 +225,7 @@ def run(backend, seed, rounds):
     device = "cuda" if backend != "cpu" and torch.cuda.is_available() else "cpu"
     for number in range(seed, seed + rounds):
         try:
-            with poisoned_memory(backend):
-                _round(backend, device, random.Random(number))
+            _round(backend, device, random.Random(number))
         except Exception as error:
             error.add_note(f"fuzz_loss.run({backend!r}, {number}, 1)")
             raise

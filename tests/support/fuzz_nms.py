@@ -132,10 +132,14 @@ def _fuzz_batch(backend, rng):
 
 
 def _fuzz_detect(backend, rng):
-    head, size, pred, _ = random_case(rng)
+    head, size, pred, *_ = random_case(rng)
+    if head.box_columns == 5 and backend == "triton":
+        return
     pred = [_stored(sprinkled(level, EXTREMES, rng) if rng.random() < 0.5 else level, rng) for level in pred]
     options = _options(head.num_classes, rng) | {"backend": backend}
-    if backend != "triton" and head.box_columns == 4 and rng.random() < 0.3:
+    if head.box_columns == 5:
+        options["overlap"] = rng.choice(["iou", "probiou"])
+    elif backend != "triton" and rng.random() < 0.3:
         options["overlap"] = "diou"
     found = ops.detect(pred, head, image_size=size, **options)
     is_detection = torch.arange(options["max_detections"]) < found.counts[:, None]

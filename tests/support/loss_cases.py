@@ -79,16 +79,16 @@ BAD_VALUES = [
 quiet_interpreter = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
 
 
-def over_heads(*names):
+def over_heads(*names, heads=HEADS):
     """Parametrises ``head``."""
     return pytest.mark.parametrize(
         "head",
         [
             pytest.param(
-                HEADS[name],
+                heads[name],
                 id=name,
                 marks=()
-                if backends.supports("triton", "yolo_loss", HEADS[name].spec)
+                if backends.supports("triton", "yolo_loss", heads[name].spec)
                 else pytest.mark.native_only,
             )
             for name in names

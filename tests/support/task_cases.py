@@ -1,8 +1,7 @@
 """Small heads and seeded inputs for masks, keypoints and rotated boxes."""
 
-import pytest
 import torch
-from loss_cases import SIZE, random_pred, random_rows
+from loss_cases import HEADS, SIZE, over_heads, random_pred, random_rows
 
 from yolo_fast import Detections, YOLOv8OBB, YOLOv8Pose, YOLOv8Seg
 
@@ -24,11 +23,17 @@ TASK_HEADS = {
     "obb-weights": YOLOv8OBB(1, (8,), 3, top_k=4, lambda_angle=3, min_side=6),
 }  # fmt: skip
 MAIN_TASKS = list(TASK_HEADS)[:6]
+POSE_AND_OBB = ["pose", "pose26", "obb"]
 
 
 def over_tasks(*names):
-    """Parametrises ``head``."""
-    return pytest.mark.parametrize("head", [TASK_HEADS[name] for name in names], ids=names)
+    """As ``over_heads``, with the heads above as well."""
+    return over_heads(*names, heads=HEADS | TASK_HEADS)
+
+
+def tolerance(head):
+    """ProbIoU's gradient is ill-conditioned near a perfect fit."""
+    return 1e-3 if isinstance(head, YOLOv8OBB) else 1e-4
 
 
 def task_case(head, count=12, batch=2, size=SIZE, seed=0):
