@@ -34,7 +34,19 @@ def test_a_folder_beside_named_splits_is_a_doubt_that_an_option_settles(name):
     assert load_dataset(".", train="images/train").notes == {"images in no split, dropped": third}
 
 
-@pytest.mark.parametrize("names", [("cars", "cars_test"), ("all", "holdout"), ("day", "val")])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("cars", "cars_test"),
+        ("all", "holdout"),
+        ("day", "val"),
+        ("all", "held_out"),
+        ("a", "Hold-Out"),
+        ("a", "dev"),
+        ("a", "val_test"),
+        ("cars", "carsTest"),
+    ],
+)
 def test_a_held_out_folder_beside_another_is_not_trained_on(names):
     first, second = map(yolo, names)
     with pytest.raises(DataError, match=r"split is not known"):
@@ -106,6 +118,51 @@ def test_a_list_that_a_yaml_overlooks_is_a_doubt_if_its_images_would_be_trained_
     with pytest.raises(DataError, match=r"val.txt holds out images .* --val"):
         splits()
     assert splits(val="val.txt") == {"train": images[:2], "val": images[2:]}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("split.csv", "file,split\n0.jpg,train\n1.jpg,train\n2.jpg,test"),
+        ("all.txt", "images/0.jpg train\nimages/1.jpg train\nimages/2.jpg valid"),
+        ("splits.json", '{"train": ["0", "1"], "val": ["2"]}'),
+        ("test.json", '["images/2.jpg"]'),
+        ("ImageSets/Segmentation/val.txt", "2"),
+        ("ImageSets/Main/nut_val.txt", "2 -1"),
+    ],
+)
+def test_a_file_of_another_form_that_holds_images_out_is_a_doubt(name, content):
+    images = yolo()
+    text(name, content)
+    with pytest.raises(DataError, match=f"{name} holds out images .* --train"):
+        splits()
+    assert everything(train="images") == images
+    assert splits(test=images[2], val=images[1]) == {
+        "train": images[:1],
+        "val": images[1:2],
+        "test": images[2:],
+    }
+
+
+def test_a_table_with_a_class_named_train_holds_nothing_out():
+    images = yolo()
+    text("boxes.csv", "0.jpg,train\n1.jpg,bus\n2.jpg,train"), text("loss.csv", "epoch,train,val\n1,.9,.8")
+    assert everything() == images
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("carsTrain", "carsTest"),
+        ("trainA", "testA"),
+        ("train_val", "test"),
+        ("dev/train", "dev/test"),
+        ("train", "holdout/test"),
+    ],
+)
+def test_words_are_told_apart_as_people_write_them(names):
+    _, test = map(yolo, names)
+    assert splits()["test"] == test
 
 
 @pytest.mark.parametrize("first", ["train.json", "boxes.json"])

@@ -71,7 +71,8 @@ def _note_unused(survey: Survey, parts: Parts, labels: Labels) -> None:
         if images and labels.unreadable.keys().isdisjoint(images):
             labels.note("label files that were not read, dropped", file)
         elif not images and not file.name.lower().startswith(("readme", "licen", *NAME_FILES)):
-            is_list = file.suffix.lower() == ".json" or words.is_just_a_split(file)
+            is_named = words.parse(file.stem)[0] and not survey.among_labels(file.parent)
+            is_list = is_named or file.suffix.lower() == ".json"
             reason = "lists or JSON files that were not read" if is_list else "label files without an image"
             labels.note(f"{reason}, dropped", file)
 

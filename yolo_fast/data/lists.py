@@ -13,7 +13,7 @@ from yolo_fast.data.labels import Labels
 from yolo_fast.data.survey import Survey, voc_tree
 from yolo_fast.data.yolo import NAME_FILES
 
-_TABLES = (".csv", ".tsv")
+_LISTS, _TABLES = (".txt", ".list", ".lst"), (".csv", ".tsv")
 
 
 def read(survey: Survey, source: Path, split: str | None, log: Labels) -> None:
@@ -48,7 +48,7 @@ def find(survey: Survey, replaced: set[str], log: Labels) -> dict[str, list[Path
     others = [file for file in disk.with_suffix(survey.files, "", *_TABLES) if words.parse(file.stem)[0]]
     texts = [
         file
-        for file in disk.with_suffix(survey.files, ".txt", ".list", ".lst") + others
+        for file in disk.with_suffix(survey.files, *_LISTS) + others
         if file not in survey.listed and file.name.lower() not in NAME_FILES and not survey.namesakes(file)
         if not voc_tree(file) or file.parent.name.lower() in ("main", "imagesets")
     ]
@@ -56,11 +56,11 @@ def find(survey: Survey, replaced: set[str], log: Labels) -> dict[str, list[Path
     in_trees = [file for file in texts if voc_tree(file) and words.is_just_a_split(file)]
     lists = _images_listed(survey, in_trees or texts)
     named, sources = words.file_splits(lists), dict[str, list[Path]]()
-    has_train = {file.parent for file in named if named[file] == "train" and not words.is_trainval(file)}
+    has_train = {file.parent for file in named if named[file] == "train" and not words.is_trainval(file.name)}
     whole = _complete(survey, {file: images for file, images in lists.items() if file not in named})
     for file, images in lists.items():
         split = named.get(file, "")
-        if split in replaced or file in whole or (words.is_trainval(file) and file.parent in has_train):
+        if split in replaced or file in whole or (words.is_trainval(file.name) and file.parent in has_train):
             survey.used.add(file)
             continue
         others = [other for other in sources.get(split, []) if lists[other] != images]
@@ -76,25 +76,54 @@ def find(survey: Survey, replaced: set[str], log: Labels) -> dict[str, list[Path
     return sources
 
 
-def refuse_overlooked(survey: Survey, stated: dict[str, list[Path]]) -> None:
-    """Raise if a list holds images out of training, and a data.yaml or .data file trains on them."""
-    trained = {image for source in stated.get("train", []) for image in survey.listed.get(source, [])}
-    for split, files in find(survey, {"train", *stated}, Labels("")).items():
-        for file in files:
-            if trained.intersection(survey.listed.pop(file)):
-                raise DataError(
-                    f"{file} holds out images that would be trained on: give it to --{split}, or give --train"
-                )
+def refuse_overlooked(survey: Survey, parts: dict[str, set[Path]]) -> None:
+    """Raise if a file that was not read holds out images of the training split.
+
+    Its name may say so, as test.json's does, or its cells, as in a table with a column of splits.
+    """
+    names, has_image_sets = _image_names(survey), any(map(voc_tree, survey.listed))
+    for file in disk.with_suffix(survey.files, *_LISTS, *_TABLES, "", ".json"):
+        is_label = survey.namesakes(file) or (file.suffix == ".txt" and survey.among_labels(file.parent))
+        if file in survey.listed or is_label or (has_image_sets and voc_tree(file)):
+            continue
+        split = words.parse(file.stem)[0]
+        is_named = split not in (None, "train", *parts)
+        if not is_named and (parts.keys() != {"train"} or not file.suffix):
+            continue
+        cells = _cells(file)
+        paths = [path for path in map(disk.as_path, cells) if disk.fold(path.name) in names]
+        hits = parts.get("train", set()) & set(survey.find(paths, file, split, Labels("")).values())
+        splits = {words.parse(cell)[0] for cell in cells if cell.isalpha()} - {None}
+        is_table = "train" in splits and len(splits) > 1 and 2 * len(hits) > len(parts.get("train", []))
+        if hits and (is_named or is_table):
+            option = f"--{split}" if is_named and split in SPLITS else "--val or --test"
+            raise DataError(
+                f"{file} holds out images that would be trained on: give a list of them to {option}, "
+                "or give --train"
+            )
+
+
+def _cells(file: Path) -> set[str]:
+    """A JSON file's strings, or another file's lines and columns."""
+    try:
+        lines = [line for _, line in disk.read_lines(file)]
+    except DataError:  # not text
+        return set()
+    if file.suffix.lower() == ".json":
+        return {cell for line in lines for cell in re.findall(r'"([^"]*)"', line)}
+    return {cell.strip(" \"'") for line in lines for cell in (*re.split("[,;\t]", line), *line.split())}
+
+
+def _image_names(survey: Survey) -> set[str]:
+    return {disk.fold(name) for image in survey.images for name in (image.name, image.stem)}
 
 
 def _images_listed(survey: Survey, texts: list[Path]) -> dict[Path, set[Path]]:
     """Those text files that are lists, by their name or because most lines name images, with the images."""
-    names = {disk.fold(name) for image in survey.images for name in (image.name, image.stem)}
-    lists: dict[Path, set[Path]] = {}
+    names, lists = _image_names(survey), dict[Path, set[Path]]()
     for file in texts:
-        with suppress(
-            *() if words.is_just_a_split(file) and file.suffix == ".txt" else [DataError]
-        ):  # any other file may be anything
+        must_be_text = words.is_just_a_split(file) and file.suffix == ".txt"  # any other may be anything
+        with suppress(*[] if must_be_text else [DataError]):
             paths, split = _paths(file), words.parse(file.stem)[0]
             hits = sum(disk.fold(path.name) in names or path.suffix in image_suffixes() for path in paths)
             is_named = words.is_just_a_split(file) and (hits or not survey.among_labels(file.parent))

@@ -52,8 +52,6 @@ def load_dataset(
         survey.add(disk.walk(survey.root))
     for source, split in sources:
         lists.read(survey, source, split, log)
-    if stated.sources and "train" not in given:
-        lists.refuse_overlooked(survey, stated.sources | given)
     declared = stated.sources or lists.find(survey, set(given), log)
     jsons = _coco_files(survey, dict(sources))
     found, *others = _read_labels(survey, stated, labels, jsons)
@@ -73,6 +71,8 @@ def load_dataset(
     splits.add_by_folder(survey, parts, closed | set(given), _candidates(survey, found, others))
     if found.format == "COCO" and len(parts) == 1 and not declared and not given:
         parts = {"train": parts.popitem()[1]}  # one's own boxes on the images of, say, val2017
+    if "train" not in given:
+        lists.refuse_overlooked(survey, parts)
     samples = open_samples(survey, parts, found, others, fractions, quiet)
     options: dict[str, Any] = {split: list(map(survey.name, some)) for split, some in given.items()}
     options |= {"labels": survey.name(labels) if isinstance(labels, Path) else labels, "fractions": fractions}

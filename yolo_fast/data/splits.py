@@ -24,7 +24,7 @@ def stated(survey: Survey, declared: Sources, given: Sources) -> dict[str, set[P
         split: {image for source in sources for image in survey.listed.get(source, [])}
         for split, sources in (declared | given).items()
     }
-    takes_the_rest = "train" in given or any(map(words.is_trainval, declared.get("train", [])))
+    takes_the_rest = "train" in given or any(words.is_trainval(s.name) for s in declared.get("train", []))
     for held_out in ("test", "val"):
         for split in splits.keys() - {held_out}:
             if held_out in given or (split == "train" and takes_the_rest):

@@ -92,14 +92,14 @@ class Survey:
 
     def _split_of(self, folder: Path) -> str | None:
         """The outermost folder that names a split decides, as val/train may hold pictures of trains."""
-        parts = self.inside(folder)
-        named = [
-            (name, self._siblings(self.root.joinpath(*parts[:depth])).get(name))
-            for depth, name in enumerate(parts)
-            if words.parse(name)[0]
-        ]
-        named.sort(key=lambda pair: "trainval" in pair[0].lower())  # trainval/val is val
-        return next((split for _, split in named if split), None)
+        parts, vague = self.inside(folder), None
+        for depth, name in enumerate(parts):
+            parent = self.root.joinpath(*parts[:depth])
+            split = words.parse(name)[0] and self._siblings(parent).get(name)
+            if split and split != words.UNSURE and not words.is_trainval(name):
+                return split
+            vague = vague or split  # a folder further in may say more: trainval/val and holdout/test
+        return vague
 
     def find(self, paths: Iterable[PurePosixPath], source: Path, split: str | None, log: Labels) -> Found:
         """The image of each path in the file ``source``. Those that are missing or in doubt go to ``log``.

@@ -14,7 +14,7 @@ _SPLITS = {
     "train": "train|training|trainval",
     "val": "val|valid|validation",
     "test": "test|testing",
-    UNSURE: "eval|evaluation|holdout",
+    UNSURE: "eval|evaluation|holdout|heldout",
 }
 _IMAGES = "(?:jpeg|png)?images?|imgs?"
 _LABELS = "labels?|annotations?|annots?|anns?|xmls?"
@@ -25,10 +25,19 @@ _SPLIT = re.compile(f"(?:{'|'.join(f'(?P<{key}>{words})' for key, words in _SPLI
 
 def parse(name: str) -> tuple[str | None, tuple[str, ...]]:
     """The one split that a name mentions, and its other words, less fillers: none in ``val2017_images``."""
-    words = re.findall(r"[^\W\d_]+", name.lower())
+    words = _words(name)
     splits = {match.lastgroup for word in words if (match := _SPLIT.fullmatch(word))}
     others = tuple(word for word in words if not _SPLIT.fullmatch(word) and not re.fullmatch(_FILLER, word))
+    if splits == {"val", "test"} or (not splits and "dev" in words):  # in test-dev it is a filler
+        return UNSURE, others
     return splits.pop() if len(splits) == 1 else None, others
+
+
+def _words(name: str) -> list[str]:
+    """In lower case. ``carsTest`` has two, and ``train_val`` and ``hold-out`` have one."""
+    name = re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    name = re.sub(r"(?<=train)[ _-](?=val(?![a-z]))|(?<=h[eo]ld)[ _-](?=out)", "", name)
+    return re.findall(r"[^\W\d_]+", name)
 
 
 def folder_splits(names: Iterable[str]) -> dict[str, str]:
@@ -53,8 +62,8 @@ def is_just_a_split(file: Path) -> bool:
     return file.stem.isalpha() and bool(file_splits([file]))
 
 
-def is_trainval(path: Path) -> bool:
-    return "trainval" in path.name.lower()
+def is_trainval(name: str) -> bool:
+    return any(word.startswith("trainval") for word in _words(name))
 
 
 def holds_images(name: str) -> bool:
