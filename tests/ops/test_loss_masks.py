@@ -87,6 +87,7 @@ def test_a_half_gradient_is_scaled_and_then_rounded(prototypes, layout, dtype, b
     assert_equal(result, wide._replace(grads=[grad.to(dtype) for grad in wide.grads]))
 
 
+@pytest.mark.large
 def test_a_crowd_gives_the_same_bits_every_time(backend, device):
     """The emulator turns the order of blocks around at each launch, and a CPU here changes its threads."""
     head = YOLOv8Seg.yolo26(num_classes=3)

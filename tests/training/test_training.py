@@ -34,7 +34,7 @@ def without_plots(monkeypatch):
 @pytest.mark.parametrize("head", HEADS)
 def test_the_reference_and_the_kernels_train_alike_step_by_step(shapes, head, backend, device, monkeypatch):
     # A smooth network under SGD, since a kink or Adam's division would blow rounding differences up.
-    monkeypatch.setitem(optimiser._PAPERS, HEADS[head].kind, optimiser._PAPERS["YOLOv1"])
+    monkeypatch.setattr(type(HEADS[head]), "paper_schedule", HEADS["v1"].paper_schedule)
 
     def run(name):
         network = tiny(head, activation="swish")
