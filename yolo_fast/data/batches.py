@@ -49,12 +49,8 @@ class Scenes(Source):
         letterbox: bool,
         augmentation: Augmentation | None = None,
     ) -> None:
-        self.samples, self.canvas, self.letterbox, self.augmentation = (
-            samples,
-            canvas,
-            letterbox,
-            augmentation,
-        )
+        self.samples, self.augmentation = samples, augmentation
+        self.canvas, self.letterbox = canvas, letterbox
         self._cache: list[Image.Image] = []
 
     def preload(self) -> "Scenes":

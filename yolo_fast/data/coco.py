@@ -44,12 +44,13 @@ def _read_document(
     records, by_image = _by_id(document, "images", "file_name", file), defaultdict(list)
     for count, record in enumerate(_records(document, "annotations", file), 1):
         by_image[_id(record.get("image_id"))].append((record, f"{file}, annotation {count}"))
-    for key in sorted(by_image.keys() - records.keys())[:1]:
+    if unknown := by_image.keys() - records.keys():
+        key = min(unknown)
         labels.unreadable[file] = f"{by_image[key][0][1]}: image_id {key:.40} is not among the images"
     names = _names(document, file)
     labels.names = list(dict.fromkeys([*labels.names, *names.values()]))
     paths = {key: disk.as_path(str(record["file_name"])) for key, record in records.items()}
-    found = survey.find(paths.values(), file, split, labels)
+    found = survey.locate(paths.values(), file, split, labels)
     survey.listed[file] = list(found.values())
     for key, record in records.items():
         if image := found.get(paths[key]):
@@ -71,11 +72,8 @@ def _names(document: dict[str, Any], file: Path) -> dict[str, str]:
 
 
 def _object(annotation: dict[str, Any], names: dict[str, str], where: str) -> Object:
-    category, bbox, polygons = (
-        _id(annotation.get("category_id")),
-        annotation.get("bbox"),
-        annotation.get("segmentation"),
-    )
+    category = _id(annotation.get("category_id"))
+    bbox, polygons = annotation.get("bbox"), annotation.get("segmentation")
     if category not in names:
         raise DataError(f"{where}: category_id {category:.40} is not among the categories")
     if isinstance(bbox, list) and len(bbox) == 4:

@@ -15,6 +15,7 @@ from yolo_fast.extras import require
 SUFFIXES = (".yaml", ".yml", ".data")
 MAX_CLASSES = 100_000
 MAX_BYTES = 2 * 2**20
+_ROBOFLOW_VALID = ("../valid/images", "valid/images")  # it writes this even without a validation split
 
 
 class Config(NamedTuple):
@@ -61,16 +62,16 @@ def read(path: Path, root: Path, replaced: set[str]) -> Config:
     count = int(count) if isinstance(count, str) and re.fullmatch(r"[0-9]{1,5}", count) else 0
     config = Config(_names(path, settings, bases), count, {}, {}, "kpt_shape" in settings)
     for key, value in settings.items():
-        split = words.folder_splits([key]).get(key) if key.isalpha() else None
-        for entry in (
-            (value if isinstance(value, list) else [value]) if split in set(SPLITS) - replaced else []
-        ):
+        split = words.folder_splits([key]).get(key, "") if key.isalpha() else ""
+        if split not in SPLITS or split in replaced:
+            continue
+        for entry in value if isinstance(value, list) else [value]:
             if not isinstance(entry, str):
                 raise DataError(f"{path}: {key} must be a folder, a list file, or a list of them")
             if source := _locate(entry, bases):
-                config.sources.setdefault(str(split), []).append(source)
-            elif is_darknet or split == "test" or entry in ("../valid/images", "valid/images"):
-                config.missing[str(split)] = entry
+                config.sources.setdefault(split, []).append(source)
+            elif is_darknet or split == "test" or entry in _ROBOFLOW_VALID:
+                config.missing[split] = entry
             else:
                 raise DataError(
                     f"{path}: {key} is {entry!r:.200}, which is not in {bases[0]}: give --{split}"
@@ -102,11 +103,9 @@ def _names(path: Path, settings: dict[str, object], bases: list[Path]) -> list[s
     names = settings.get("names")
     if isinstance(names, str):
         file = _locate(names, bases)
-        names = (
-            None
-            if file is None and path.suffix.lower() == ".data"
-            else disk.read_names(file or path.parent / names)
-        )
+        if file is None and path.suffix.lower() == ".data":
+            return None
+        names = disk.read_names(file or path.parent / names)
     if names is None:
         return None
     if isinstance(names, dict):

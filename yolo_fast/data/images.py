@@ -49,13 +49,9 @@ def read_picture(path: str | Path, long_side: int | None = None, aligned: bool =
                 raise
             # Given an end marker, a JPEG's decoder fills what is missing with grey. A tenth is too much.
             picture = _decode(io.BytesIO(Path(path).read_bytes() + b"\xff\xd9"), long_side, aligned)
-            pixels = np.asarray(picture.image) == 128
-            edges = [
-                side[int(share * len(side))]
-                for side in (pixels, pixels.swapaxes(0, 1))
-                for share in (0.1, 0.9)
-            ]
-            if any(edge.all() for edge in edges):
+            is_grey = np.asarray(picture.image) == 128
+            views = is_grey, is_grey.swapaxes(0, 1)  # the image may have been turned, so try all four edges
+            if any(rows[int(share * len(rows))].all() for rows in views for share in (0.1, 0.9)):
                 raise
             return picture
     except Image.DecompressionBombError as error:

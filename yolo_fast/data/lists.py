@@ -9,14 +9,13 @@ from yolo_fast.data import files as disk
 from yolo_fast.data import words
 from yolo_fast.data.dataset import SPLITS, DataError
 from yolo_fast.data.images import image_suffixes
-from yolo_fast.data.labels import Labels
 from yolo_fast.data.survey import Survey, voc_tree
 from yolo_fast.data.yolo import NAME_FILES
 
 _LISTS, _TABLES = (".txt", ".list", ".lst"), (".csv", ".tsv")
 
 
-def read(survey: Survey, source: Path, split: str | None, log: Labels) -> None:
+def read(survey: Survey, source: Path, split: str | None) -> None:
     """Put the images of a list or a folder, or the image itself, into ``survey.listed``."""
     if source.is_dir() or disk.images_among([source]):
         survey.listed[source] = disk.images_among(disk.walk(source) if source.is_dir() else [source])
@@ -26,9 +25,10 @@ def read(survey: Survey, source: Path, split: str | None, log: Labels) -> None:
         survey.add([source])  # to be read with the labels
     else:
         paths = Counter(_paths(source))
-        found = survey.find(paths, source, split, log)
+        found = survey.locate(paths, source, split, survey.log)
         survey.listed[source] = list(found.values())
-        log.note("images that a list repeats, used once", *(found[path] for path in found if paths[path] > 1))
+        repeated = (image for path, image in found.items() if paths[path] > 1)
+        survey.log.note("images that a list repeats, used once", *repeated)
 
 
 def _paths(file: Path) -> list[PurePosixPath]:
@@ -43,7 +43,7 @@ def _paths(file: Path) -> list[PurePosixPath]:
     return list(dict.fromkeys(paths)) if is_table else paths  # a table may have a row per box
 
 
-def find(survey: Survey, replaced: set[str], log: Labels) -> dict[str, list[Path]]:
+def read_named(survey: Survey, replaced: set[str]) -> dict[str, list[Path]]:
     """Read the lists that are named after a split, and give them by split. An unused one is an error."""
     others = [file for file in disk.with_suffix(survey.files, "", *_TABLES) if words.parse(file.stem)[0]]
     texts = [
@@ -57,17 +57,21 @@ def find(survey: Survey, replaced: set[str], log: Labels) -> dict[str, list[Path
     lists = _images_listed(survey, in_trees or texts)
     named, sources = words.file_splits(lists), dict[str, list[Path]]()
     has_train = {file.parent for file in named if named[file] == "train" and not words.is_trainval(file.name)}
-    whole = _complete(survey, {file: images for file, images in lists.items() if file not in named})
+    complete = _complete(survey, {file: images for file, images in lists.items() if file not in named})
     for file, images in lists.items():
         split = named.get(file, "")
-        if split in replaced or file in whole or (words.is_trainval(file.name) and file.parent in has_train):
+        if (
+            split in replaced
+            or file in complete
+            or (words.is_trainval(file.name) and file.parent in has_train)
+        ):
             survey.used.add(file)
             continue
+        # A split may have a list in each of several folders, as VOC's years do, if they share no image.
         others = [other for other in sources.get(split, []) if lists[other] != images]
-        if split in SPLITS and not any(
-            other.parent == file.parent or lists[other] & images for other in others
-        ):
-            read(survey, file, split, log)
+        has_rival = any(other.parent == file.parent or lists[other] & images for other in others)
+        if split in SPLITS and not has_rival:
+            read(survey, file, split)
             sources.setdefault(split, []).append(file)
         elif "train" not in replaced:
             raise DataError(
@@ -92,7 +96,7 @@ def refuse_overlooked(survey: Survey, parts: dict[str, set[Path]]) -> None:
             continue
         cells = _cells(file)
         paths = [path for path in map(disk.as_path, cells) if disk.fold(path.name) in names]
-        hits = parts.get("train", set()) & set(survey.find(paths, file, split, Labels("")).values())
+        hits = parts.get("train", set()) & set(survey.locate(paths, file, split).values())
         splits = {words.parse(cell)[0] for cell in cells if cell.isalpha()} - {None}
         is_table = "train" in splits and len(splits) > 1 and 2 * len(hits) > len(parts.get("train", []))
         if hits and (is_named or is_table):
@@ -128,7 +132,7 @@ def _images_listed(survey: Survey, texts: list[Path]) -> dict[Path, set[Path]]:
             hits = sum(disk.fold(path.name) in names or path.suffix in image_suffixes() for path in paths)
             is_named = words.is_just_a_split(file) and (hits or not survey.among_labels(file.parent))
             if paths and (is_named or 2 * hits > len(paths)):
-                images = set(survey.find(paths, file, split, Labels("")).values())
+                images = set(survey.locate(paths, file, split).values())
                 lists |= {file: images} if images or split else {}
     return lists
 

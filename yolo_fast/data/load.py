@@ -44,35 +44,37 @@ def load_dataset(
         for each in [value] if isinstance(value, str | Path) else value or []:
             given.setdefault(split, []).append(_existing(each, survey.root))
     labels = labels if labels is None or labels in _FORMATS else _existing(labels, survey.root)
-    stated, log = config.read(file, survey.root, set(given)) if file else config.NOTHING, Labels("")
-    log.note("splits that are named but do not exist, dropped", *map(Path, stated.missing.values()))
+    stated = config.read(file, survey.root, set(given)) if file else config.NOTHING
+    survey.log.note("splits that are named but do not exist, dropped", *map(Path, stated.missing.values()))
     sources = [(source, split) for split, some in (stated.sources | given).items() for source in some]
     # A file that points far away may stand in a home folder, which is not to be searched.
     if file == path and (not sources or any(survey.root in (each, *each.parents[:2]) for each, _ in sources)):
         survey.add(disk.walk(survey.root))
+
+    # Rule 1 of docs/data.md: what the options and the data state.
     for source, split in sources:
-        lists.read(survey, source, split, log)
-    declared = stated.sources or lists.find(survey, set(given), log)
+        lists.read(survey, source, split)
+    declared = stated.sources or lists.read_named(survey, set(given))
     jsons = _coco_files(survey, dict(sources))
     found, *others = _read_labels(survey, stated, labels, jsons)
-    found.absorb(log)
+    found.absorb(survey.log)
     if found.format == "COCO" and not stated.sources:
-        declared = (
-            _coco_splits({each: jsons[each] for each in jsons if each in survey.listed}, given) | declared
-        )
+        declared = _coco_splits(survey, jsons, given) | declared
     for source, split in sources:
         is_list = source.is_file() and source.stat().st_size > 0
         if not survey.listed.get(source) and (split in given or (is_list and split != "test")):
-            raise DataError(
-                found.unreadable.get(source, f"{source}: found none of the {split} split's images")
-            )
+            problem = f"{source}: found none of the {split} split's images"
+            raise DataError(found.unreadable.get(source, problem))
     parts = splits.stated(survey, declared, given)
-    closed = set(SPLITS) - set(stated.missing) if stated.sources else set()
-    splits.add_by_folder(survey, parts, closed | set(given), _candidates(survey, found, others))
+
+    # Rule 2: folder names give the splits that nothing has settled.
+    settled = set(SPLITS) - set(stated.missing) if stated.sources else set()
+    splits.add_by_folder(survey, parts, settled | set(given), _candidates(survey, found, others))
     if found.format == "COCO" and len(parts) == 1 and not declared and not given:
         parts = {"train": parts.popitem()[1]}  # one's own boxes on the images of, say, val2017
     if "train" not in given:
         lists.refuse_overlooked(survey, parts)
+
     samples = open_samples(survey, parts, found, others, fractions, quiet)
     options: dict[str, Any] = {split: list(map(survey.name, some)) for split, some in given.items()}
     options |= {"labels": survey.name(labels) if isinstance(labels, Path) else labels, "fractions": fractions}
@@ -125,7 +127,9 @@ def _coco_files(survey: Survey, stated: dict[Path, str]) -> dict[Path, str | Non
     return {file: split for file, split in found.items() if split or "train" not in found.values()}
 
 
-def _coco_splits(jsons: dict[Path, str | None], given: splits.Sources) -> splits.Sources:
+def _coco_splits(survey: Survey, jsons: dict[Path, str | None], given: splits.Sources) -> splits.Sources:
+    """The COCO files of each split, among those JSON files that turned out to be COCO's."""
+    jsons = {file: split for file, split in jsons.items() if file in survey.listed}
     found: splits.Sources = {}
     for file, split in jsons.items():
         if split == words.UNSURE and len(jsons) > 1 and "train" not in given:

@@ -57,29 +57,30 @@ def open_samples(
     images = [image for image in wanted if image in labelled or _is_background(image, survey, labels)]
     images = sorted(set(images) - labels.unreadable.keys(), key=lambda image: image.parts)
     classes = {name: label for label, name in enumerate(labels.names)}
-    samples, owners = [], dict[Path, Sample]()
-    for blank, turned in decode_all(images, labels, quiet):
-        annotation = _only_annotation(blank, labels, others)
+    samples, first_labelled = [], dict[Path, Sample]()
+    for bare, turned in decode_all(images, labels, quiet):
+        annotation = _only_annotation(bare, labels, others)
         source = annotation.source
-        if source == blank.path and labels.format != "YOLO":
+        if source == bare.path and labels.format != "YOLO":
             continue
-        owner = blank if labels.format == "COCO" else owners.setdefault(source, blank)
-        if owner is not blank and not copies.Copies([owner, blank]).of([0]).all():
-            problem = f"{source} could label {owner.path} or {blank.path}: rename one"
-            labels.unreadable |= {owner.path: problem, blank.path: problem}
-        with labels.reading(blank.path):
+        # a.txt may serve both a.jpg and a.png only if they are one photo.
+        first = bare if labels.format == "COCO" else first_labelled.setdefault(source, bare)
+        if first is not bare and not copies.Copies([first, bare]).of([0]).all():
+            problem = f"{source} could label {first.path} or {bare.path}: rename one"
+            labels.unreadable |= {first.path: problem, bare.path: problem}
+        with labels.reading(bare.path):
             annotation = annotation._replace(normalised=annotation.normalised or fractions)
-            samples.append(_with_boxes(blank, turned, annotation, classes, labels))
+            samples.append(_with_boxes(bare, turned, annotation, classes, labels))
     samples = [sample for sample in samples if sample.path not in labels.unreadable]
     return {split: [s for s in samples if s.path in parts[split]] for split in SPLITS if parts.get(split)}
 
 
-def _only_annotation(blank: Sample, labels: Labels, others: list[Labels]) -> Annotation:
+def _only_annotation(bare: Sample, labels: Labels, others: list[Labels]) -> Annotation:
     """An image's annotations must agree. Without any it gets an empty one, whose source is the image."""
-    image = blank.path
+    image = bare.path
     first, *more = labels.annotations.get(image) or [Annotation(image, [])]
     for other in [*more, *(each for kind in others for each in kind.annotations.get(image, []))]:
-        if _agree(first, other, blank.size):
+        if _agree(first, other, bare.size):
             continue
         if other.source != first.source:
             source = f"the {labels.format} files" if first.source == image else first.source
@@ -103,9 +104,9 @@ def _pixels(annotation: Annotation, size: tuple[int, int]) -> np.ndarray:
 
 def _agree(a: Annotation, b: Annotation, size: tuple[int, int]) -> bool:
     """Whether two label files have the same boxes, but for what converting between formats loses."""
-    if len(a.objects) != len(b.objects):
-        plain = ([item for item in each.objects if not item.difficult and not item.crowd] for each in (a, b))
-        a, b = a._replace(objects=next(plain)), b._replace(objects=next(plain))
+    if len(a.objects) != len(b.objects):  # a converter may have left out the difficult boxes and crowds
+        a = a._replace(objects=[item for item in a.objects if not item.difficult and not item.crowd])
+        b = b._replace(objects=[item for item in b.objects if not item.difficult and not item.crowd])
     names = [sorted(item.name for item in each.objects) for each in (a, b)]
     if a.source.suffix == b.source.suffix and names[0] != names[1]:
         return False
@@ -114,12 +115,12 @@ def _agree(a: Annotation, b: Annotation, size: tuple[int, int]) -> bool:
 
 
 def _with_boxes(
-    blank: Sample, turned: bool, annotation: Annotation, classes: dict[str, int], labels: Labels
+    bare: Sample, turned: bool, annotation: Annotation, classes: dict[str, int], labels: Labels
 ) -> Sample:
-    image, size, given = blank.path, blank.size, _pixels(annotation, blank.size)
+    image, size, given = bare.path, bare.size, _pixels(annotation, bare.size)
     if not annotation.objects:
         labels.note("background images, without boxes", image)
-        return blank
+        return bare
     if not annotation.normalised and np.abs(given).max() < 1.5 and (given % 1).any():
         raise DataError(
             f"{annotation.source}: the boxes of {image.name} are fractions, not pixels: pass --fractions"
@@ -149,7 +150,7 @@ def _with_boxes(
         "repeated boxes, used once": len(kept) - len(unique),
     }.items():
         labels.note(reason, *[image] * count)
-    return blank._replace(
+    return bare._replace(
         boxes=boxes[keep][np.unique(written, return_index=True)[1]],
         labels=np.array([classes[item.name] for item in unique], dtype=np.int64),
         difficult=np.array([item.difficult for item in unique], dtype=bool),

@@ -33,22 +33,22 @@ def stated(survey: Survey, declared: Sources, given: Sources) -> dict[str, set[P
 
 
 def add_by_folder(
-    survey: Survey, splits: dict[str, set[Path]], closed: set[str], images: dict[Path, bool]
+    survey: Survey, splits: dict[str, set[Path]], settled: set[str], images: dict[Path, bool]
 ) -> None:
-    """Add those ``images`` that are in no split yet to their folder's, unless that is stated or ``closed``.
+    """Add those ``images`` that are in no split yet to their folder's, unless that is stated or ``settled``.
 
     ``images`` tells whether each has labels. One without can be a background, but raises no doubt.
     """
-    closed = closed | {split for split in splits if splits[split]}
+    settled = settled | {split for split in splits if splits[split]}
     placed = set().union(*splits.values())
     rest = {image: survey.split_of(image.parent) for image in images if image not in placed}
     folders = {split: image.parent for image, split in rest.items() if images[image]}
     # What names no split is for training, unless a list that was to hold some of it out found nothing.
-    is_open = "train" not in closed and all(splits[split] or split in folders for split in splits)
+    takes_unnamed = "train" not in settled and all(splits[split] or split in folders for split in splits)
     for image, split in rest.items():
-        if split not in SPLITS and is_open:
-            is_top = split is None and words.place(image.parent) == words.place(survey.root)
-            if folders.keys() == {split} or (is_top and "train" not in folders):
+        if split not in SPLITS and takes_unnamed:
+            is_at_root = split is None and words.place(image.parent) == words.place(survey.root)
+            if folders.keys() == {split} or (is_at_root and "train" not in folders):
                 split = "train"
             elif images[image]:
                 other = next(folder for name, folder in folders.items() if name != split)
@@ -56,7 +56,7 @@ def add_by_folder(
                     f"{image.parent} has images beside {other}, and its split is not known: "
                     "give it to --train, --val or --test"
                 )
-        if split in SPLITS and split not in closed:
+        if split in SPLITS and split not in settled:
             splits.setdefault(split, set()).add(image)
 
 

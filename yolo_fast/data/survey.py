@@ -1,4 +1,8 @@
-"""A data set's files: which images a label file or a stated path means, and which files were used."""
+"""A data set's files: which images a label file or a stated path means, and which files were used.
+
+A folder's *place* is its path less words such as "images" and "labels": ``images/a`` and ``labels/a`` have
+one place, and are *twins*. A path's *tail* is what is left when a move takes off its leading folders.
+"""
 
 import os
 from collections import defaultdict
@@ -10,8 +14,6 @@ from yolo_fast.data import files as disk
 from yolo_fast.data import words
 from yolo_fast.data.labels import Labels
 
-Found = dict[PurePosixPath, Path]
-
 
 class Survey:
     """The files under ``root``, and in the folders elsewhere that the data points to."""
@@ -22,6 +24,7 @@ class Survey:
         self.images: list[Path] = []
         self.used: set[Path] = set()  # names, lists and the like
         self.listed: dict[Path, list[Path]] = {}  # the images of each list or COCO file that was read
+        self.log = Labels("")  # what is wrong with those lists
         self.split_of = cache(self._split_of)
         self._siblings = cache(lambda folder: words.folder_splits(next(os.walk(folder))[1]))
         self._by_stem: dict[tuple[str, ...], list[Path]] = defaultdict(list)
@@ -39,7 +42,7 @@ class Survey:
             self.images.append(image)
             self._by_stem[(*words.place(folder), stem)].append(image)
             if folder not in self._contents:
-                self._by_place[_unsplit_place(folder)].append(folder)
+                self._by_place[_place_without_split(folder)].append(folder)
                 parts = tuple(map(disk.fold, self.inside(folder)))
                 for start in range(len(parts) + 1):
                     self._by_tail[parts[start:]][folder] = None
@@ -101,11 +104,14 @@ class Survey:
             vague = vague or split  # a folder further in may say more: trainval/val and holdout/test
         return vague
 
-    def find(self, paths: Iterable[PurePosixPath], source: Path, split: str | None, log: Labels) -> Found:
+    def locate(
+        self, paths: Iterable[PurePosixPath], source: Path, split: str | None, log: Labels | None = None
+    ) -> dict[PurePosixPath, Path]:
         """The image of each path in the file ``source``. Those that are missing or in doubt go to ``log``.
 
         Folders are resolved first, and a file is looked for in its own alone. So no namesake stands in.
         """
+        log = log or Labels("")
         home, by_folder, found = voc_tree(source) or source.parent, defaultdict(list), {}
         for path in paths:
             by_folder[path.parent].append(path)
@@ -142,7 +148,7 @@ class Survey:
             folders = [
                 folder
                 for base in (home, self.root)
-                for folder in self._by_place.get(_unsplit_place(base.joinpath(*tail)), [])
+                for folder in self._by_place.get(_place_without_split(base.joinpath(*tail)), [])
                 if folder in self._by_tail.get(tail, [])
                 and (not split or self.split_of(folder) in (None, split))
             ]
@@ -177,7 +183,7 @@ def voc_tree(file: Path) -> Path | None:
 
 
 @lru_cache(4096)
-def _unsplit_place(folder: Path) -> tuple[str, ...]:
+def _place_without_split(folder: Path) -> tuple[str, ...]:
     return tuple(part for part in words.place(folder) if not words.folder_splits([part]))
 
 

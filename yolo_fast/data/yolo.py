@@ -30,21 +30,18 @@ def read(survey: Survey, texts: list[Path], stated: Config) -> Labels:
         for text in sources:
             if not in_labels or text in in_labels or text.parent == image.parent:
                 with labels.reading(image):
-                    lines = [
-                        (f"{text}, line {at}", line.partition("#")[0].split())
-                        for at, line in disk.read_lines(text)
-                    ]
-                    objects = [
-                        _object(row[: 5 if stated.has_keypoints else None], names, where)
-                        for where, row in lines
-                        if row
-                    ]
+                    objects = _objects(text, names, stated.has_keypoints)
                     labels.add(image, Annotation(text, objects, normalised=True))
     used = (item.name for found in labels.annotations.values() for each in found for item in each.objects)
-    labels.names = names or [
-        str(label) for label in range(max([stated.num_classes, *(int(name) + 1 for name in used)]))
-    ]
+    count = 0 if names else max([stated.num_classes, *(int(name) + 1 for name in used)])
+    labels.names = names or [str(label) for label in range(count)]
     return labels
+
+
+def _objects(text: Path, names: list[str] | None, has_keypoints: bool) -> list[Object]:
+    rows = ((at, line.partition("#")[0].split()) for at, line in disk.read_lines(text))
+    columns = slice(5 if has_keypoints else None)
+    return [_object(row[columns], names, f"{text}, line {at}") for at, row in rows if row]
 
 
 def _object(columns: list[str], names: list[str] | None, where: str) -> Object:
