@@ -199,7 +199,7 @@ template <class Rule>
 void run_task_aligned(Device& device, const Spans& spans, const TaskAligned<Rule>& assigner) {
   const V8& head = assigner.rule.head;
   const int64_t objects = assigner.rule.objects.count;
-  device.blocks(
+  device.blocks<Rule::kResidentBlocks>(
       objects, 500 + head.boxes / 4,
       YF_TASK(int64_t row) { assigner.claim_best(static_cast<int32_t>(row)); });
   assigner.claims.resolve(device, assigner.groups, 100 + 2 * objects / max(head.batch, 1), assigner);

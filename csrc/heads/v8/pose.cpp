@@ -8,6 +8,7 @@ namespace {
 
 // YOLO26's assignment: an object keeps to the levels that suit its size, and the overlap is the OKS.
 struct KeypointRule : BoxRule {
+  static constexpr int kResidentBlocks = 2;
   static constexpr float kLeastCells = 2.0f, kMostCells = 12.0f;
   static constexpr float kBodyShare = 0.53f;  // of a box's area: COCO's stand-in for that of a person's mask
 
