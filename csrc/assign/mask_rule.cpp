@@ -118,7 +118,8 @@ Candidates find_candidates(Device& device, const BoxRule& rule, const Planes& co
       rows, 5000 + head.boxes / 2, YF_TASK(int64_t row) { finder.choose(static_cast<int32_t>(row)); });
 
   // With few objects a GPU has warps to spare, and a large one should not take long.
-  const auto parts = static_cast<int32_t>(kOnGpu ? clamp(65536 / rows, int64_t{32}, int64_t{512}) : 1);
+  const int64_t most = ceil_div(prototypes.pixels(), 4 * kTileWidth * kTileHeight);
+  const auto parts = static_cast<int32_t>(kOnGpu ? min(max(65536 / rows, int64_t{32}), most) : 1);
   device.teams(
       rows * finder.chunks() * parts, 10000, YF_TASK(int64_t task) {
         const int64_t chunk = task / parts;
