@@ -9,7 +9,7 @@ A page asks for one with a comment on a line of its own. What follows, up to <!-
   <!-- chart: TITLE; file: F; title: T -->   a picture of them
   <!-- headlines: DEVICE -->                 the cases marked as headlines
 
-The first three kinds also take "device: cuda".
+The first three kinds also take "device: cuda", and all take "only: PATTERN", which a case's name must match.
 """
 
 import argparse
@@ -32,6 +32,8 @@ def publish(root, cases, write):
         options = {name: value.strip() for name, value in (option.split(":", 1) for option in rest)}
         device = title if kind == "headlines" else options.pop("device", "cpu")
         measured = [case for case in cases if case.device == device]
+        pattern = options.pop("only", "")
+        measured = [case for case in measured if re.search(pattern, case.name)]
         if kind == "headlines":
             return tables.table(
                 {case.name: case for case in measured if case.headline}, ["Ultralytics"], with_floor=False

@@ -5,18 +5,6 @@ from typing import Any, NamedTuple
 
 from yolo_fast.heads import Head
 
-_NATIVE_KINDS = (
-    "YOLOv1",
-    "YOLOv2",
-    "YOLOv3",
-    "YOLOv5",
-    "YOLOv8",
-    "YOLOv8OBB",
-    "YOLOv8Pose",
-    "YOLOv8Seg",
-    "YOLOX",
-)
-
 
 class Unavailable(RuntimeError):
     """A backend cannot run here; the message says why."""
@@ -51,8 +39,8 @@ class Kernels(ABC):
 
     @staticmethod
     def supports(job: Job) -> bool:
-        """Whether it has a kernel for ``job``. This answers for the native modules."""
-        return job.head is None or job.head.kind in _NATIVE_KINDS
+        """Whether it has a kernel for ``job``. The native modules have one for every built-in head."""
+        return True
 
     @abstractmethod
     def run(self, kernel: str, *arguments: Any) -> Any:
