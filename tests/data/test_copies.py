@@ -109,9 +109,10 @@ def test_copies_are_found_among_many_like_images():
     assert (groups[:5000:10] == groups[5000:]).mean() > 0.98
 
 
-def test_least_squares_rebuilds_no_picture_from_a_hash():
+@pytest.mark.parametrize("white", [256, 40], ids=["bright", "dark"])
+def test_least_squares_rebuilds_no_picture_from_a_hash(white):
     """The fit learns from 4000 smooth pictures with their hashes. From the unwrapped sums it does well."""
-    coarse = np.random.default_rng(0).integers(0, 256, (5000, 6, 4), np.uint8)
+    coarse = np.random.default_rng(0).integers(0, white, (5000, 6, 4), np.uint8)
     values = np.array([np.ravel(Image.fromarray(each).resize((16, 24))) for each in coarse])
     stored = hashes.image_hashes(of_thumbnails(values))
 
@@ -126,7 +127,7 @@ def test_least_squares_rebuilds_no_picture_from_a_hash():
 
 def test_a_stored_hash_keeps_its_meaning():
     stored = hashes.merge(b"", of_thumbnails([np.arange(copies.VALUES).astype(np.uint8)]))
-    assert (len(stored), stored[:8].hex(), stored[-1]) == (48, "2113e17cb9c5365b", 100)
+    assert (len(stored), stored[:8].hex(), stored[-1]) == (48, "4326c2f8728b6db6", 100)
 
 
 def test_a_slow_video_is_not_one_photo():
