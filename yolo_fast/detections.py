@@ -186,13 +186,11 @@ def check_list(
 def check_batch(boxes: Tensor, scores: Tensor, options: Options) -> None:
     """Check the arguments of ``multiclass_nms``."""
     _check_pair(boxes, scores)
-    shape, of_boxes = scores.shape, boxes.shape
+    shape = scores.shape
     if (
         len(shape) != 3
-        or len(of_boxes) != 3
-        or of_boxes[:2] != shape[:2]
-        or of_boxes[2] not in (4, 5)
         or shape[2] == 0
+        or boxes.shape not in ((shape[0], shape[1], 4), (shape[0], shape[1], 5))
     ):
         raise ValueError(
             "boxes and scores must be [N, A, 4] and [N, A, C], with a class or more, "

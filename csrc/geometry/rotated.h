@@ -75,11 +75,15 @@ YF_INLINE F rotated_iou(const OrientedBox<F>& a, const OrientedBox<F>& b) {
   const F x = dx * a.cos + dy * a.sin, y = dy * a.cos - dx * a.sin;
   const F cos = b.cos * a.cos + b.sin * a.sin, sin = b.sin * a.cos - b.cos * a.sin;
   const F ux = b.half_w * cos, uy = b.half_w * sin, vx = -b.half_h * sin, vy = b.half_h * cos;
-  const auto edge = [&](F from_x, F from_y, F half_dx, F half_dy) __attribute__((always_inline)) {
-    return detail::clamped_edge_integral(from_x, from_y, 2.0f * half_dx, 2.0f * half_dy, a.half_w, a.half_h);
-  };
-  const F shared = (edge(x - ux - vx, y - uy - vy, ux, uy) + edge(x + ux + vx, y + uy + vy, -ux, -uy)) +
-                   (edge(x + ux - vx, y + uy - vy, vx, vy) + edge(x - ux + vx, y - uy + vy, -vx, -vy));
+  F shared = filled<F>(0.0f), along_x = ux, along_y = uy, inward_x = vx,
+    inward_y = vy;  // halves of b's sides
+  YF_NO_UNROLL
+  for (int edge = 0; edge < 4; ++edge) {
+    shared += detail::clamped_edge_integral(x - (along_x + inward_x), y - (along_y + inward_y),
+                                            2.0f * along_x, 2.0f * along_y, a.half_w, a.half_h);
+    const F back_x = -along_x, back_y = -along_y;
+    along_x = inward_x, along_y = inward_y, inward_x = back_x, inward_y = back_y;
+  }
 
   // For boxes that lie apart, the integrals cancel only up to rounding. A separating axis says so exactly.
   const auto meet = (abs(x) < a.half_w + (abs(ux) + abs(vx))) & (abs(y) < a.half_h + (abs(uy) + abs(vy))) &

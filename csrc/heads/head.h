@@ -39,6 +39,7 @@ struct AssignResults {
 
 struct Head {
   static constexpr bool kNormalized = false, kRotated = false;
+  using DecodedAs = void;  // the head whose decode() it has, if several share one
 
   int32_t batch, boxes = 0, num_classes, level_count = 0;
   float height, width;  // of the image

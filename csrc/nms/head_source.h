@@ -10,11 +10,18 @@ namespace yf::nms {
 class HeadSource {
   using Rule = Scoring::Rule;
 
+  // Heads that share a decode() are held as its owner. A copy of it for each would make the kernel spill.
+  template <class Reference, class H = std::decay_t<Reference>>
+  using Decoder =
+      std::conditional_t<H::kRotated || std::is_void_v<typename H::DecodedAs>, H, typename H::DecodedAs>;
+
  public:
   using Scores = HeadSource;
 
   HeadSource(Device& device, const Plan& plan, const Tensors& pred, const Options& options)
-      : any_head_(plan.head),
+      : any_head_(std::visit(
+            [](const auto& head) { return AnyHead(static_cast<const Decoder<decltype(head)>&>(head)); },
+            plan.head)),
         head_(std::visit([](const Head& head) { return head; }, plan.head)),
         views_(std::visit([&](const auto& head) { return head.view(pred); }, plan.head)),
         scoring_(std::visit([&](const auto& head) { return head.scoring(device); }, plan.head)),
@@ -86,8 +93,9 @@ class HeadSource {
     const Place place = place_of(image, index);
     const OneCell at{views_.at(head_, Part::kBox, place)};
     const Rectangles box = visit_in_kernel(any_head_, [&](const auto& head) {
-      if constexpr (std::decay_t<decltype(head)>::kRotated) {
-        return Rectangles{};  // RotatedHeadSource has it
+      using H = std::decay_t<decltype(head)>;
+      if constexpr (H::kRotated || !std::is_same_v<H, Decoder<H>>) {
+        return Rectangles{};  // not reached: RotatedHeadSource has it, or it is held as another
       } else {
         return head.decode(at, place);
       }

@@ -101,8 +101,8 @@ def test_a_full_batch_agrees_with_the_cpu(backend, device):
 @pytest.mark.large
 @pytest.mark.backends("cuda")
 def test_a_batch_of_many_scores_goes_in_parts(backend, device):
-    """Two images have 2^25 scores, whose keys fill the scratch memory."""
-    boxes, scores = torch.zeros(5, 4096, 4), torch.zeros(5, 4096, 4096, dtype=torch.float16)
+    """The keys of two images nearly fill the scratch memory."""
+    boxes, scores = torch.zeros(5, 4096, 4), torch.zeros(5, 4096, 4000, dtype=torch.float16)
     scores[range(5), range(10, 15), range(20, 25)] = 1
     tensors = boxes.to(device), scores.to(device)
     torch.cuda.reset_peak_memory_stats()

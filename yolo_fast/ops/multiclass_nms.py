@@ -65,11 +65,12 @@ def suppress(boxes: Tensor, scores: Tensor, options: Options, backend: str | Non
 
 
 def allocate(batch: int, limit: int, columns: int, device: torch.device) -> Detections:
+    labels = torch.empty(batch, limit, dtype=torch.int64, device=device)
     return Detections(
         torch.empty(batch, limit, columns, dtype=torch.float32, device=device),
         torch.empty(batch, limit, dtype=torch.float32, device=device),
-        torch.empty(batch, limit, dtype=torch.int64, device=device),
-        torch.empty(batch, limit, dtype=torch.int64, device=device),
+        labels,
+        torch.empty_like(labels),
         torch.empty(batch, dtype=torch.int64, device=device),
     )
 

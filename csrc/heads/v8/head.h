@@ -42,6 +42,7 @@ struct BinSoftmax {
 
 struct V8 : Head {
   static constexpr const char* kName = "YOLOv8";
+  using DecodedAs = V8;
   enum Term { kBox, kClass, kDistance, kTerms };
   static constexpr bool kNormalized = true;
   static constexpr int kWeightedTerms =

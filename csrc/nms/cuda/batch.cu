@@ -16,6 +16,7 @@ constexpr int64_t kMostKeyBytes = 256 << 20;
 // Those of the images from `first_image` on.
 struct Candidates {
   Key* keys;        // `capacity` per image
+  Key* selected;    // BlockSort::kCapacity per image
   int32_t* counts;  // for the whole batch
   int64_t capacity, first_image;
 
@@ -41,7 +42,7 @@ __global__ void __launch_bounds__(kTile, 1)
     suppress_images(const __grid_constant__ Source source, const __grid_constant__ Rule rule,
                     const Candidates candidates, bool class_agnostic, const Detections found) {
   using AnyBox = InputOf<Rule>;
-  constexpr int kTiles = BlockSort::kCapacity / kTile, kMostWanted = BlockSort::kCapacity * 5 / 8;
+  constexpr int kMostWanted = BlockSort::kCapacity * 5 / 8;
   __shared__ SortOrTile<Rule> shared;
   const int64_t image = candidates.first_image + blockIdx.x;
   const auto candidate = [&](const AnyBox& box, int64_t label) {
@@ -58,16 +59,12 @@ __global__ void __launch_bounds__(kTile, 1)
     const auto best =
         shared.sorter.select(candidates.keys_of(image), *candidates.count_of(image), from, wanted);
     from = best.next;
-    Key keys[kTiles];  // the tiles are about to take the sorter's memory
-#pragma unroll
-    for (int k = 0; k < kTiles; ++k) {
-      const int at = k * kTile + threadIdx.x;
-      keys[k] = at < best.size ? best.keys[at] : 0;
-    }
-    for (int left = best.size; left > 0 && kept < found.limit; left -= kTile) {
-      const Key key = keys[0];
-#pragma unroll
-      for (int k = 1; k < kTiles; ++k) keys[k - 1] = keys[k];
+    // The tiles are about to take the sorter's memory. A thread reads back only what it wrote.
+    Key* const selected = candidates.selected + int64_t{blockIdx.x} * BlockSort::kCapacity;
+    for (int i = threadIdx.x; i < best.size; i += kTile) selected[i] = best.keys[i];
+    for (int first = 0; first < best.size && kept < found.limit; first += kTile) {
+      const int left = best.size - first;
+      const Key key = static_cast<int>(threadIdx.x) < left ? selected[first + threadIdx.x] : 0;
       const int32_t index = id_of(key) / source.classes(), label = id_of(key) - index * source.classes();
       const AnyBox box = static_cast<int>(threadIdx.x) < left ? source.box(image, index) : AnyBox{};
       Tile<Rule> tile(shared.tile, rule, min(left, +kTile), candidate(box, label));
@@ -88,9 +85,11 @@ __global__ void __launch_bounds__(kTile, 1)
 template <class Source>
 void post_process(Device& device, const Source& source, const Options& options, const Detections& found) {
   const int64_t capacity = int64_t{source.boxes()} * (options.multi_label ? source.classes() : 1);
-  const int64_t most = max(kMostKeyBytes / int64_t{sizeof(Key)} / max(capacity, int64_t{1}), int64_t{1});
+  const int64_t most =
+      max(kMostKeyBytes / int64_t{sizeof(Key)} / (capacity + BlockSort::kCapacity), int64_t{1});
   const int64_t part = min(found.batch, most);
   Candidates candidates{device.scratch<Key>(part * capacity),
+                        device.scratch<Key>(part * BlockSort::kCapacity),
                         device.scratch<int32_t>(found.batch * kCounterSpacing), capacity, 0};
   device.fill(candidates.counts, 0, found.batch * kCounterSpacing * sizeof(int32_t));
   const typename Source::Scores& scores = source;

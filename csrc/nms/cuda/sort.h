@@ -125,6 +125,6 @@ class BlockSort {
 
 // The keys of `scores`, sorted, in new scratch memory. `spare` is as long as they are, and is written over.
 // The first launch also clears `counters[0]` and `counters[1]`, if given, which spares the caller a launch.
-Key* sort_scores(Device& device, const Tensor& scores, Key* spare, uint64_t* counters = nullptr);
+const Key* sort_scores(Device& device, const Tensor& scores, Key* spare, uint64_t* counters = nullptr);
 
 }  // namespace yf::nms
