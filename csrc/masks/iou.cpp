@@ -1,5 +1,6 @@
 // The IoU of every pair of masks. Each mask is read once and becomes bits; a pair then counts common bits
-// only in the stretch of words where both have some.
+// only in the stretch of words where both have some. Small masks have too few words to fill a vector, so
+// each lane takes a pair of its own.
 #include "masks/instances.h"
 #include "masks/planes.h"
 
@@ -14,7 +15,15 @@ struct MaskBits {
   int32_t *areas, *from_first, *ends;
 };
 
-MaskBits to_mask_bits(Device& device, const Planes& planes) {
+// Starts to fetch a word's pixels, 4 KiB on.
+YF_INLINE void look_ahead(const Planes& planes, int64_t offset) {
+  if (planes.data.type == DType::kUInt8)
+    return prefetch({planes.data.address, DType::kFloat32}, offset / 4 + 1024, 1, 1);
+  prefetch(planes.data, offset + 1024, 1, 17);
+}
+
+// With `interleaved`, the same word of all masks lies together.
+MaskBits to_mask_bits(Device& device, const Planes& planes, bool interleaved) {
   constexpr int32_t kWordsEach = kTaskElements / 32;  // of a task
   const auto per_row = static_cast<int32_t>(ceil_div(planes.width, 32));
   const int64_t count = planes.count, words = int64_t{per_row} * planes.height,
@@ -28,15 +37,18 @@ MaskBits to_mask_bits(Device& device, const Planes& planes) {
         const int64_t mask = task / pieces;
         const auto begin = static_cast<int32_t>(task - mask * pieces) * kWordsEach;
         int32_t area = 0, first = found.words, end = 0, y = begin / per_row, x = begin % per_row * 32;
-        for (int32_t i = begin; i < min(begin + kWordsEach, found.words); ++i) {
+        const int64_t step = interleaved ? count : 1;
+        int32_t* to = found.bits + (interleaved ? mask : mask * found.words) + begin * step;
+        for (int32_t i = begin; i < min(begin + kWordsEach, found.words); ++i, to += step) {
           uint32_t word = 0;
+          look_ahead(planes, planes.at(mask, 0, y, x));
           for (int part = 0; part < 32; part += kLanes) {
             const int64_t offset = planes.at(mask, 0, y, x + part);
             word |= lane_bits(load_numbers(planes.data, offset, planes.column,
                                            first_lanes(planes.width - x - part)) != 0.0f)
                     << part;
           }
-          if (is_leader()) found.bits[mask * found.words + i] = static_cast<int32_t>(word);
+          if (is_leader()) *to = static_cast<int32_t>(word);
           if (word) area += count_bits(word), first = min(first, i), end = i + 1;
           x += 32;
           if (x >= planes.width) x = 0, ++y;
@@ -59,14 +71,42 @@ YF_INLINE Ints count_lane_bits(Ints word) {
   return ((x + (x >> 16)) & 0x3f) + (word >> 31 & 1);
 }
 
+template <class I>
+YF_INLINE auto iou_of(I shared, int32_t area, I other_area) {
+  return to_float(shared) / (to_float(area - shared + other_area) + 1e-7f);
+}
+
+// Masks with one axis of pixels are planes of one row.
+Planes planes_of(const Tensor& masks) {
+  if (masks.dims == 3) return Planes::of(masks);
+  return Planes::of(
+      {masks.data, 3, {masks.size[0], 1, masks.size[1]}, {masks.stride[0], 0, masks.stride[1]}});
+}
+
 void mask_iou(const Context& context, const Tensor& masks, const Tensor& others, const Tensor& iou) {
   Device device(context);
-  Planes first = Planes::of(masks), second = Planes::of(others);
+  Planes first = planes_of(masks), second = planes_of(others);
   if (first.flattened().height == 1 && second.flattened().height == 1)
     first = first.flattened(), second = second.flattened();
-  const MaskBits a = to_mask_bits(device, first), b = to_mask_bits(device, second);
+  constexpr int32_t kFewWords = kOnGpu ? 2 : 64;
+  const MaskBits a = to_mask_bits(device, first, false),
+                 b = to_mask_bits(device, second, a.words <= kFewWords);
   const int64_t columns = second.count;
   float* result = iou.as<float>();
+  if (a.words <= kFewWords) {
+    const int64_t vectors = ceil_div(columns, kLanes);
+    device.teams(
+        first.count * vectors, 10 + a.words, YF_TASK(int64_t task) {
+          const int64_t i = task / vectors, j = (task - i * vectors) * kLanes;
+          const Mask mask = first_lanes(columns - j);
+          Ints shared = splat(0);
+          for (int32_t word = a.words - a.from_first[i]; word < a.ends[i]; ++word) {
+            shared += count_lane_bits(load(b.bits + word * columns + j, mask) & a.bits[i * a.words + word]);
+          }
+          store(result + i * columns + j, mask, iou_of(shared, a.areas[i], load(b.areas + j, mask)));
+        });
+    return;
+  }
   device.teams(
       first.count * columns, 20 + a.words / 16, YF_TASK(int64_t pair) {
         const int64_t i = pair / columns, j = pair - i * columns;
@@ -79,8 +119,7 @@ void mask_iou(const Context& context, const Tensor& masks, const Tensor& others,
           counts += count_lane_bits(common);
         }
         const int32_t shared = sum_lanes(counts);
-        if (is_leader())
-          result[pair] = to_float(shared) / (to_float(a.areas[i] - shared + b.areas[j]) + 1e-7f);
+        if (is_leader()) result[pair] = iou_of(shared, a.areas[i], b.areas[j]);
       });
 }
 

@@ -53,6 +53,15 @@ def test_masks_agree_with_the_reference(prototypes, size, upsample, backend, dev
     assert_right(assemble(*case, backend, device, **options), *case, **options)
 
 
+@pytest.mark.parametrize("upsample", [True, False])
+def test_more_masks_than_one_task_takes(upsample, backend, device):
+    case, options = (
+        mask_case((2, 10, 18), (12, 20), count=520),
+        {"image_size": (12, 20), "upsample": upsample},
+    )
+    assert_right(assemble(*case, backend, device, **options), *case, **options)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_masks_of_any_type_and_strides(dtype, backend, device):
     (pred, found, head), rng = mask_case((32, 8, 20), (32, 80)), random.Random(0)
@@ -99,10 +108,15 @@ def test_iou_by_hand(backend, device):
     assert iou(masks, others, backend, device).tolist() == [[0.5, 1, 0], [0, 0, 0]]
 
 
+def test_iou_of_more_small_masks_than_a_vector_holds(backend, device):
+    masks = torch.rand(40, 5, 9, generator=torch.Generator().manual_seed(0)) < 0.5
+    assert torch.equal(iou(masks[:3], masks[3:], backend, device), reference.mask_iou(masks[:3], masks[3:]))
+
+
 @pytest.mark.parametrize(
     "dtype", [torch.uint8, torch.bool, torch.int16, torch.int64, torch.float16, torch.float32]
 )
-@pytest.mark.parametrize("size", [(1,), (7, 45), (70, 33)])
+@pytest.mark.parametrize("size", [(1,), (2100,), (7, 45), (70, 33)])
 def test_iou_agrees_with_the_reference(size, dtype, backend, device):
     generator, rng = torch.Generator().manual_seed(0), random.Random(len(size))
     masks = torch.rand(7, *size, generator=generator) < 0.6

@@ -23,20 +23,23 @@ def mask_iou(masks: Tensor, others: Tensor, *, backend: str | None = None) -> Te
         with profiled("mask_iou"):
             return reference.mask_iou(masks, others)
     pair = [tensor if tensor.dtype in _TYPES else tensor != 0 for tensor in (masks, others)]
-    return (_mask_iou if is_plain(pair) else _op)(pair[0], pair[1], backend)
+    return (_run if is_plain(pair) else _op)(pair[0], pair[1], backend)
+
+
+def _run(masks: Tensor, others: Tensor, backend: str | None) -> Tensor:
+    iou = _results(masks, others)
+    backends.kernels(backend, masks.device, "mask_iou").run("mask_iou", masks, others, iou)
+    return iou
 
 
 def _mask_iou(masks: Tensor, others: Tensor, backend: str | None) -> Tensor:
     check_masks(masks, others)
     check_tensors("masks", [masks, others], masks.device, _TYPES)
-    iou = _results(masks, others)
-    planes = [tensor if tensor.dim() == 3 else tensor[:, None] for tensor in (masks, others)]
-    backends.kernels(backend, masks.device, "mask_iou").run("mask_iou", *planes, iou)
-    return iou
+    return _run(masks, others, backend)
 
 
 def _results(masks: Tensor, others: Tensor, *_: Any) -> Tensor:
-    return masks.new_empty((masks.shape[0], others.shape[0]), dtype=torch.float32)
+    return masks.new_empty(masks.shape[0], others.shape[0], dtype=torch.float32)
 
 
 _op = define_without_gradient(

@@ -63,24 +63,38 @@ def _masks(
     backend: str | None,
 ) -> Tensor:
     geometry = _geometry(spec, tuple([tensor.shape for tensor in pred]), tuple(image_size))
-    device, (height, width) = pred[0].device, geometry.image_size
+    device = pred[0].device
     check_tensors("pred", pred, device)
     check_detections(boxes, indices, geometry, device)
     check_tensors("boxes", [boxes], device)
     check_tensors("indices", [indices], device, [torch.int64])
     if geometry.batch > MAX_BATCH or max(geometry.boxes, indices.shape[1]) > MAX_BOXES:
         raise ValueError(f"a batch may have {MAX_BATCH} images of {MAX_BOXES} points or detections")
+    check_indices(indices, geometry)
+    kernels = backends.kernels(backend, device, "masks", spec)
+    return assemble(kernels, pred[2], pred[3], boxes, indices, geometry.image_size, upsample)
+
+
+def assemble(
+    kernels: backends.Kernels,
+    coefficients: Tensor,
+    prototypes: Tensor,
+    boxes: Tensor,
+    indices: Tensor,
+    image_size: Shape,
+    upsample: bool,
+) -> Tensor:
+    """Run the kernel on checked tensors."""
     if upsample:
         check_sides("image_size", image_size)
-    check_indices(indices, geometry)
-    found = _results(pred, boxes, indices, spec, image_size, upsample)
-    scales = found.shape[3] / width, found.shape[2] / height
-    kernels = backends.kernels(backend, device, "masks", spec)
-    kernels.run("masks", pred[2], pred[3], boxes, indices, *scales, found)
+    height, width = image_size if upsample else prototypes.shape[2:]
+    found = indices.new_empty(*indices.shape, height, width, dtype=torch.uint8)
+    scales = width / image_size[1], height / image_size[0]
+    kernels.run("masks", coefficients, prototypes, boxes, indices, *scales, found)
     return found
 
 
-def _results(
+def _fake(
     pred: Sequence[Tensor], boxes: Tensor, indices: Tensor, spec: str, size: Shape, upsample: bool, *_: Any
 ) -> Tensor:
     return indices.new_empty((*indices.shape, *(size if upsample else pred[3].shape[2:])), dtype=torch.uint8)
@@ -90,5 +104,5 @@ _op = define_without_gradient(
     "masks(Tensor[] pred, Tensor boxes, Tensor indices, str head, SymInt[] image_size, bool upsample,"
     " str? backend) -> Tensor",
     _masks,
-    _results,
+    _fake,
 )

@@ -1,6 +1,5 @@
 """Our mask assembly behind the interfaces of Ultralytics' ``process_mask`` and ``process_mask_native``."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,36 +7,26 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from yolo_fast import ops
+from yolo_fast import backends
 from yolo_fast.adapters.fallback import missing_kernel
 from yolo_fast.adapters.ultralytics import probes
 from yolo_fast.adapters.ultralytics.report import Report
-from yolo_fast.detections import Detections
-from yolo_fast.heads import YOLOv8Seg
+from yolo_fast.geometry import check_image_size, show
+from yolo_fast.heads.v8_seg import YOLOv8Seg, check_sides
+from yolo_fast.ops.library import KERNEL_TYPES, check_tensors
+from yolo_fast.ops.masks import assemble
 
 MODULE = "ultralytics.utils.ops"
+_SPEC = YOLOv8Seg().spec  # every head for masks assembles them alike
 
 
 def process_mask(
     protos: Tensor, masks_in: Tensor, bboxes: Tensor, shape: Sequence[int], upsample: bool = False
 ) -> Tensor:
     """uint8 masks of one image of size ``shape``, from ``protos [P, h, w]`` and coefficients ``[n, P]``."""
-    (count, prototypes), size = masks_in.shape, (int(shape[0]), int(shape[1]))
-    # ops.masks looks the coefficients up by point, so they become the first points of a coarse grid.
-    stride = 1 << max((size[0] * size[1] // max(count, 1)).bit_length() - 1, 0) // 2
-    head = _head(prototypes, stride)
-    points = head.geometry(1, size).boxes
-    if count > points:
-        parts = zip(masks_in.split(points), bboxes.split(points), strict=True)
-        return torch.cat([process_mask(protos, *part, shape, upsample) for part in parts])
-    coefficients = functional.pad(masks_in.float(), (0, 0, 0, points - count)).T[None]
-    unused = coefficients[:, :1]
-    pred = unused.expand(-1, 4, -1), unused, coefficients, protos.float()[None]
-    indices = torch.arange(count, device=protos.device)[None]
-    kept = Detections(
-        bboxes.float()[None], unused[:, 0, :count], indices, indices, indices.new_full([1], count)
-    )
-    return ops.masks(pred, kept, head, image_size=size, upsample=upsample)[0]
+    if not masks_in.shape[0]:
+        return _no_masks(protos, shape if upsample else protos.shape[1:])
+    return _assemble(protos[None], masks_in.T[None], bboxes[None], shape, upsample)[0]
 
 
 def process_mask_native(protos: Tensor, masks_in: Tensor, bboxes: Tensor, shape: Sequence[int]) -> Tensor:
@@ -46,15 +35,45 @@ def process_mask_native(protos: Tensor, masks_in: Tensor, bboxes: Tensor, shape:
     Ultralytics first enlarges the logits until the padding is a whole number of cells. Enlarging is linear,
     so it can be done to the prototypes, or to the logits where those are fewer.
     """
-    pads = [pad for pad, _ in _window([4 * side for side in protos.shape[1:]], shape)]
+    count, (channels, *grid) = masks_in.shape[0], protos.shape
+    if not count:
+        return _no_masks(protos, shape)
+    pads = [pad for pad, _ in _window([4 * side for side in grid], shape)]
     factor = 1 if all(pad % 8 == 0 for pad in pads) else 2 if all(pad % 4 == 0 for pad in pads) else 4
-    if factor > 1 and 0 < len(masks_in) < len(protos):
-        protos = (masks_in.float() @ protos.float().flatten(1)).unflatten(1, protos.shape[1:])
-        masks_in = torch.eye(len(masks_in), device=protos.device)
-    if factor > 1 and len(masks_in):
-        protos = functional.interpolate(protos.float()[None], scale_factor=factor, mode="bilinear")[0]
-    rows, columns = (slice(pad // 2, pad // 2 + side) for pad, side in _window(protos.shape[1:], shape))
-    return process_mask(protos[:, rows, columns], masks_in, bboxes, shape, upsample=True)
+    if factor > 1 and count < channels:  # each detection is then an image with one prototype
+        planes = (masks_in.float() @ protos.float().flatten(1)).view(count, 1, *grid)
+        coefficients, boxes = planes.new_ones(count, 1, 1), bboxes[:, None]
+    else:
+        planes, coefficients, boxes = protos[None], masks_in.T[None], bboxes[None]
+    if factor > 1:
+        planes = functional.interpolate(planes.float(), scale_factor=factor, mode="bilinear")
+    rows, columns = (slice(pad // 2, pad // 2 + side) for pad, side in _window(planes.shape[2:], shape))
+    return _assemble(planes[..., rows, columns], coefficients, boxes, shape, True).flatten(0, 1)
+
+
+def _no_masks(like: Tensor, size: Sequence[int]) -> Tensor:
+    return like.new_empty(0, size[0], size[1], dtype=torch.uint8)
+
+
+def _assemble(
+    prototypes: Tensor, coefficients: Tensor, boxes: Tensor, shape: Sequence[int], upsample: bool
+) -> Tensor:
+    """Masks ``[N, K, H, W]`` of ``prototypes [N, P, h, w]``, ``coefficients [N, P, K]`` and their boxes."""
+    (batch, channels, count), device = coefficients.shape, prototypes.device
+    if prototypes.dim() != 4 or prototypes.shape[1] != channels or boxes.shape != (batch, count, 4):
+        given = show([prototypes.shape[1:], coefficients.mT.shape[1:], boxes.shape[1:]])
+        raise ValueError(
+            f"prototypes, coefficients and boxes must be [P, h, w], [n, P] and [n, 4], got {given}"
+        )
+    check_sides("the prototypes", prototypes.shape[2:])
+    tensors = [x if x.dtype in KERNEL_TYPES else x.float() for x in (coefficients, prototypes, boxes)]
+    check_tensors("coefficients and boxes", tensors, device)
+    indices = torch.arange(count, device=device).expand(batch, count)
+    kernels, size = (
+        backends.kernels(None, device, "masks", _SPEC),
+        check_image_size((int(shape[0]), int(shape[1]))),
+    )
+    return assemble(kernels, tensors[0], tensors[1], tensors[2], indices, size, upsample)
 
 
 class CheckedMasks:
@@ -67,8 +86,7 @@ class CheckedMasks:
     def __call__(self, stock: Callable[..., Tensor], protos: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         key = (protos.device, len(args), *kwargs)
         if key not in self._covered:
-            spec = _head(len(protos), 1).spec
-            reason = missing_kernel(protos.device, "masks", spec) or self._difference(stock, args, kwargs)
+            reason = missing_kernel(protos.device, "masks", _SPEC) or self._difference(stock, args, kwargs)
             self._covered[key] = reason is None
             self._report.record("mask assembly", reason)
         return (self._ours if self._covered[key] else stock)(protos, *args, **kwargs)
@@ -86,11 +104,6 @@ class CheckedMasks:
             if ours.shape != theirs.shape or ours.dtype != theirs.dtype or (ours != theirs).sum() > 2:
                 return "on a test batch it gives other masks"
         return None
-
-
-@functools.lru_cache(64)
-def _head(prototypes: int, stride: int) -> YOLOv8Seg:
-    return YOLOv8Seg(num_classes=1, strides=(stride,), reg_max=1, num_prototypes=prototypes)
 
 
 def _window(grid: Sequence[int], shape: Sequence[int]) -> list[tuple[int, int]]:
