@@ -82,25 +82,32 @@ def suppress_rotated(
     max_det: int,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """``suppress`` by Ultralytics' rule for rotated boxes, Fast NMS on ProbIoU. Rows start (cx, cy, w, h)."""
-    wanted = wanted_classes(classes, scores.shape[2])
+    batch, wanted = scores.shape[0], wanted_classes(classes, scores.shape[2])
+    passing = (scores.detach().mT.amax(1) > conf_thres).nonzero()
+    if not passing.shape[0]:
+        return no_rows(boxes, batch, extras.shape[2]), [passing[:, 1]] * batch
+    image, point = passing.unbind(1)
+    candidates = scores[image, point]
+    if multi_label:
+        place, label = (candidates > conf_thres).nonzero(as_tuple=True)
+        image, point, score = image[place], point[place], candidates[place, label]
+    else:
+        score, label = candidates.max(1)
+    if wanted is not None:
+        is_wanted = torch.isin(label, label.new_tensor(wanted))
+        image, point, score, label = (x[is_wanted] for x in (image, point, score, label))
+    rows = torch.column_stack([boxes[image, point], score, label.float(), extras[image, point]]).float()
+    values = rows.detach()
+    lists = [torch.cat([values[:, :4], values[:, -1:]], 1), values[:, 4], label, rows, point]
+    counts = image.bincount(minlength=batch).tolist() if batch > 1 else []
+    images: Any = zip(*(x.split(counts) for x in lists), strict=True) if counts else [lists]
     found, sources = [], []
-    for image, passes in enumerate(scores.detach().amax(2) > conf_thres):
-        point = passes.nonzero()[:, 0]
-        candidates = scores[image, point]
-        if multi_label:
-            place, label = (candidates > conf_thres).nonzero(as_tuple=True)
-            point, score = point[place], candidates[place, label]
-        else:
-            score, label = candidates.max(1)
-        rows = torch.column_stack([boxes[image, point], score, label.float(), extras[image, point]]).float()
-        if wanted is not None:
-            is_wanted = torch.isin(label, label.new_tensor(wanted))
-            rows, point, label = rows[is_wanted], point[is_wanted], label[is_wanted]
-        values = rows.detach()
-        rotated = torch.cat([values[:, :4], values[:, -1:]], 1)
-        kept = fast_nms_rotated(rotated, values[:, 4], iou_thres, None if agnostic else label)[:max_det]
-        found.append(rows[kept])
-        sources.append(point[kept])
+    for rotated, score, label, rows, point in images:
+        if point.shape[0]:
+            kept = fast_nms_rotated(rotated, score, iou_thres, None if agnostic else label)[:max_det]
+            rows, point = rows.index_select(0, kept), point.index_select(0, kept)
+        found.append(rows)
+        sources.append(point)
     return found, sources
 
 

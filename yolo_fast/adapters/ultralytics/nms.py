@@ -52,7 +52,7 @@ def non_max_suppression(
     options = conf_thres, iou_thres, classes, agnostic, multi_label
     nc = nc or x.shape[1] - 4
     boxes, scores, extras = x.mT.split_with_sizes([4, nc, x.shape[1] - 4 - nc], 2)
-    if not rotated and x.is_cpu and 0 < scores.numel() < _FEW_SCORES and scores.max() <= conf_thres:
+    if x.is_cpu and 0 < scores.numel() < _FEW_SCORES and scores.max() <= conf_thres:
         found = kept = rows.no_rows(x, len(x), extras.shape[2])
     elif rotated:
         found, kept = rows.suppress_rotated(boxes, scores, extras, *options, max_det)
