@@ -12,6 +12,14 @@ def read_prediction(
     pred: list[Tensor], head: Head, image_size: Shape | None
 ) -> tuple[list[Tensor], Geometry]:
     """``pred`` in the type of the arithmetic, and its geometry. No op here is one that autocast narrows."""
+    geometry, dtype = check_prediction(pred, head, image_size)
+    return [tensor.to(dtype) for tensor in pred], geometry
+
+
+def check_prediction(
+    pred: list[Tensor], head: Head, image_size: Shape | None
+) -> tuple[Geometry, torch.dtype]:
+    """The geometry of ``pred``, and the type of the arithmetic."""
     check_head(head)
     geometry = head.geometry_of([tensor.shape for tensor in pred], image_size)
     for tensor in pred:
@@ -19,5 +27,4 @@ def read_prediction(
             raise TypeError(f"pred must be {' or '.join(map(str, FLOATS))}, got {tensor.dtype}")
         if tensor.device != pred[0].device:
             raise ValueError(f"pred must be on {pred[0].device}, like the other tensors, got {tensor.device}")
-    dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in pred) else torch.float32
-    return [tensor.to(dtype) for tensor in pred], geometry
+    return geometry, torch.float64 if any(tensor.dtype == torch.float64 for tensor in pred) else torch.float32

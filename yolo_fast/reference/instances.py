@@ -11,7 +11,7 @@ from yolo_fast.geometry import Geometry, Prediction, Shape, as_tensors, show
 from yolo_fast.heads import Head
 from yolo_fast.loss_options import is_mean
 from yolo_fast.reference.assign import assign
-from yolo_fast.reference.inputs import read_prediction
+from yolo_fast.reference.inputs import check_prediction, read_prediction
 from yolo_fast.reference.objects import can_read, read_rows
 from yolo_fast.reference.points import foreground
 from yolo_fast.reference.registry import function_of
@@ -30,9 +30,12 @@ def masks(
 
 def keypoints(pred: Prediction, detections: Detections, head: Head, *, image_size: Shape) -> Tensor:
     """The twin of ``ops.keypoints``."""
-    tensors, geometry = read_prediction(as_tensors(pred), head, image_size)
+    tensors = as_tensors(pred)
+    geometry, dtype = check_prediction(tensors, head, image_size)
     gather, indices = function_of(head, "keypoints"), _indices(detections, tensors, geometry)
-    return gather(tensors, indices.clamp(min=0), head, geometry).where(indices[..., None, None] >= 0, 0)
+    return gather(tensors, indices.clamp(min=0), head, geometry, dtype).where(
+        indices[..., None, None] >= 0, 0
+    )
 
 
 def _indices(detections: Detections, pred: Sequence[Tensor], geometry: Geometry) -> Tensor:

@@ -14,15 +14,18 @@ from yolo_fast.transfers import constant
 BLOCK = 2**23  # the values that are computed at a time, which bounds the memory of a crowded batch
 
 
-def points(strides: Sequence[int], geometry: Geometry, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Each point's cell ``[2, A]`` and stride ``[A]``, by level, row and column."""
+def points(
+    strides: Sequence[int], geometry: Geometry, like: Tensor, point: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each point's cell ``[2, A]`` and stride ``[A]``, by level, row and column; or those of ``point``."""
     table, first = [], 0
     for level, stride in zip(geometry.levels, strides, strict=True):
         table += [first, level.columns, stride]
         first += level.rows * level.columns
     levels = constant(table, torch.int64, like.device).view(-1, 3)
-    point = torch.arange(first, device=like.device)
-    start, columns, step = levels[(point[:, None] >= levels[1:, 0]).sum(1)].unbind(1)
+    if point is None:
+        point = torch.arange(first, device=like.device)
+    start, columns, step = levels[(point[..., None] >= levels[1:, 0]).sum(-1)].unbind(-1)
     place = point - start
     return torch.stack([place % columns, place // columns]).to(like.dtype), step.to(like.dtype)
 
@@ -61,9 +64,9 @@ def foreground(
 ) -> Foreground:
     """The points that an assignment has matched."""
     image, point = (matches >= 0).nonzero().unbind(1)
-    cell, stride = points(strides, geometry, weights)
+    cell, stride = points(strides, geometry, weights, point)
     truth = in_pixels(objects.take(matches[image, point]), geometry)
-    return Foreground(image, point, truth, weights[image, point], cell[:, point], stride[point])
+    return Foreground(image, point, truth, weights[image, point], cell, stride)
 
 
 def highest_in_group(values: Tensor, group: Tensor, groups: int, empty: float) -> Tensor:

@@ -92,11 +92,14 @@ def flow_term(
     return head.lambda_flow * ((weight * cost).sum() / usable.sum().clamp(min=1)).clamp(min=0)
 
 
-def keypoints(pred: list[Tensor], indices: Tensor, head: YOLOv8Pose, geometry: Geometry) -> Tensor:
+def keypoints(
+    pred: list[Tensor], indices: Tensor, head: YOLOv8Pose, geometry: Geometry, dtype: torch.dtype
+) -> Tensor:
     """``[N, D, K, keypoint_dims]`` for the points ``indices [N, D]``: pixels, and the visibility."""
-    cell, stride = points(head.strides, geometry, pred[2])
-    outputs = _split(pred[2].gather(2, indices[:, None].expand(-1, pred[2].shape[1], -1)).movedim(1, 0), head)
-    position = _position(outputs, cell[:, indices], head) * stride[indices]
+    outputs = pred[2].gather(2, indices[:, None].expand(-1, pred[2].shape[1], -1)).to(dtype)
+    cell, stride = points(head.strides, geometry, outputs, indices)
+    outputs = _split(outputs.movedim(1, 0), head)
+    position = _position(outputs, cell, head) * stride
     return torch.cat([position, outputs[2:].sigmoid()]).permute(2, 3, 1, 0)
 
 
