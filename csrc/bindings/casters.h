@@ -6,6 +6,14 @@
 
 #include "platform/tensor.h"
 
+namespace yf {
+
+// A result that Python has just allocated, dense and of the right type and size. Only its address is read,
+// which takes a quarter of the time.
+struct Output : Tensor {};
+
+}  // namespace yf
+
 namespace pybind11::detail {
 
 template <>
@@ -21,7 +29,7 @@ struct type_caster<yf::Tensor> {
       value.size[i] = PyLong_AsLongLong(PyTuple_GET_ITEM(shape.ptr(), i));
       value.stride[i] = PyLong_AsLongLong(PyTuple_GET_ITEM(strides.ptr(), i));
     }
-    value.data.address = PyLong_AsVoidPtr(call(tensor, names().data_ptr).ptr());
+    value.data.address = address_of(tensor);
     // Sizes outlive the memory of a tensor whose storage was freed, as sharded training does.
     if (!value.data.address && value.elements() > 0) throw value_error("a tensor has no memory behind it");
     const object dtype = tensor.attr(names().dtype);
@@ -31,6 +39,8 @@ struct type_caster<yf::Tensor> {
     }
     return false;
   }
+
+  static void* address_of(handle tensor) { return PyLong_AsVoidPtr(call(tensor, names().data_ptr).ptr()); }
 
  private:
   static constexpr int kTypes = 8;
@@ -57,6 +67,17 @@ struct type_caster<yf::Tensor> {
     PyObject* result = PyObject_CallMethodNoArgs(self.ptr(), method.ptr());
     if (!result) throw error_already_set();
     return reinterpret_steal<object>(result);
+  }
+};
+
+template <>
+struct type_caster<yf::Output> {
+  PYBIND11_TYPE_CASTER(yf::Output, const_name("torch.Tensor"));
+
+  bool load(handle tensor, bool) {
+    value = {};
+    value.data.address = type_caster<yf::Tensor>::address_of(tensor);
+    return true;
   }
 };
 

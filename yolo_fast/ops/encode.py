@@ -57,7 +57,7 @@ def _encode(
     plan, shapes = _plan(spec, batch, None if image_size is None else tuple(image_size), device)
     check_layout(rows, plan.head)
     kernels = backends.kernels(backend, device, "encode_targets", spec)
-    encoded = [rows.new_empty(shape, dtype=torch.float32) for shape in shapes]
+    encoded = [rows.new_empty(*shape, dtype=torch.float32) for shape in shapes]
     if plan.pinned:
         plan.pinned.hold()
     if kernels.run("encode", plan, rows, encoded) or (kernels.name != "cpu" and rows.is_cpu):

@@ -57,7 +57,7 @@ def _call(
         with profiled("nms_rotated"):
             twin = reference.nms_rotated if greedy else fast_nms_twin
             return twin(boxes, scores, iou_threshold, idxs, overlap=overlap)
-    run = _nms_rotated if is_plain_list(boxes, scores, idxs) else _op
+    run = _keep if is_plain_list(boxes, scores, idxs) else _op
     return run(boxes, scores, iou_threshold, idxs, overlap, greedy, backend)
 
 
@@ -73,7 +73,19 @@ def _nms_rotated(
     check_list(boxes, scores, idxs, iou_threshold, columns=5)
     check_overlap(overlap, 5)
     check_tensors("boxes and scores", (boxes, scores), boxes.device)
-    keep = torch.empty(len(scores), dtype=torch.int64, device=boxes.device)
+    return _keep(boxes, scores, iou_threshold, idxs, overlap, greedy, backend)
+
+
+def _keep(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    idxs: Tensor | None,
+    overlap: str,
+    greedy: bool,
+    backend: str | None,
+) -> Tensor:
+    keep = torch.empty(scores.shape[0], dtype=torch.int64, device=boxes.device)
     kernels = backends.kernels(backend, boxes.device, "nms_rotated", None, (overlap,))
     return keep.resize_(
         kernels.run("nms_rotated", boxes, scores, as_groups(idxs), iou_threshold, overlap, greedy, keep)

@@ -41,7 +41,7 @@ def soft_nms(
                 score_threshold=score_threshold,
                 idxs=idxs,
             )
-    run = _soft_nms if is_plain_list(boxes, scores, idxs) else _op
+    run = _keep if is_plain_list(boxes, scores, idxs) else _op
     return run(boxes, scores, iou_threshold, method, sigma, score_threshold, idxs, backend)
 
 
@@ -58,7 +58,20 @@ def _soft_nms(
     check_list(boxes, scores, idxs, iou_threshold)
     check_soft(method, sigma, score_threshold)
     check_tensors("boxes and scores", (boxes, scores), boxes.device)
-    keep = torch.empty(len(scores), dtype=torch.int64, device=boxes.device)
+    return _keep(boxes, scores, iou_threshold, method, sigma, score_threshold, idxs, backend)
+
+
+def _keep(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    method: str,
+    sigma: float,
+    score_threshold: float,
+    idxs: Tensor | None,
+    backend: str | None,
+) -> tuple[Tensor, Tensor]:
+    keep = torch.empty(scores.shape[0], dtype=torch.int64, device=boxes.device)
     decayed = torch.empty_like(keep, dtype=torch.float32)
     options = (iou_threshold, method == "gaussian", sigma, score_threshold)
     kernels = backends.kernels(backend, boxes.device, "soft_nms")
