@@ -55,8 +55,12 @@ struct BoxWithAngle : Rectangles {
   Floats angle;
 };
 
+// Only a height near 0 is replaced. YOLO26's may be negative, and is matched all the same by its keypoints.
+YF_INLINE Mask is_flat(const Rectangles& box) { return abs(box.y.size) < kEpsilon; }
+YF_INLINE Floats height_of(const Rectangles& box) { return select(is_flat(box), kEpsilon, box.y.size); }
+
 YF_INLINE BoxWithAngle with_angle(const Rectangles& box) {
-  return {box, atan_ratio(box.x.size, max(box.y.size, kEpsilon))};
+  return {box, atan_ratio(box.x.size, height_of(box))};
 }
 
 YF_INLINE IouWithGrad ciou_with_grad(const BoxWithAngle& predicted, const BoxWithAngle& truth) {
@@ -76,7 +80,7 @@ YF_INLINE IouWithGrad ciou_with_grad(const BoxWithAngle& predicted, const BoxWit
   const Floats turn = predicted.angle - truth.angle, aspect = kAspectScale * square(turn);
   const Floats weight = aspect / (max(1.0f - iou.value, 0.0f) + aspect + kEpsilon);
 
-  const Floats w = predicted.x.size, h = max(predicted.y.size, kEpsilon);
+  const Floats w = predicted.x.size, h = height_of(predicted);
   const Floats by_turn = -2.0f * kAspectScale * weight * turn / (square(w) + square(h));
   const auto grads = [&](const EdgeGrads& of_iou, const Extent<Floats>& ours, const Extent<Floats>& theirs,
                          Floats own_span, Floats own_gap, Floats by_size) {
@@ -86,8 +90,7 @@ YF_INLINE IouWithGrad ciou_with_grad(const BoxWithAngle& predicted, const BoxWit
                      of_iou.size + by_size};
   };
   return {iou.value - apart - weight * aspect, grads(iou.x, predicted.x, truth.x, span_x, gap_x, by_turn * h),
-          grads(iou.y, predicted.y, truth.y, span_y, gap_y,
-                select(predicted.y.size < kEpsilon, 0.0f, -by_turn * w))};
+          grads(iou.y, predicted.y, truth.y, span_y, gap_y, select(is_flat(predicted), 0.0f, -by_turn * w))};
 }
 
 }  // namespace yf

@@ -42,8 +42,6 @@ def host_loss(pred, rows, head, size):
 def test_random_batches(seed, head, backend, device):
     size, count = (128, 160), [0, 6, 25, 60][seed]
     pred = random_pred(head, 3, size, seed)
-    if head.reg_max == 1:
-        pred[0] = pred[0].abs()  # the host's CIoU takes the arctangent of negative heights
     rows = random_rows(head, count + 6, 3, seed)[6:]
     rows = rows[rows[:, 0].argsort(stable=True)]
     result = run(pred, rows, head, backend, device, image_size=size, reduction="sum")

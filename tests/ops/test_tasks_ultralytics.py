@@ -57,8 +57,6 @@ def test_random_batches(seed, count, name, backend, device):
     head = CASES[name][0]
     skip_without_kernel(backend, "yolo_loss", head)
     pred, (rows, extras) = random_pred(head, BATCH, SIZE, seed), make_targets(head, BATCH, count, SIZE)
-    if head.reg_max == 1:
-        pred[0] = pred[0].abs()  # its CIoU takes the arctangent of negative heights
     if name == "pose26":
         pred.append(pred[2][:, :34] / 2)
     if name.startswith("seg26") or (name == "seg" and seed % 2):

@@ -88,4 +88,5 @@ def ciou(a: Boxes, b: Boxes) -> Tensor:
 
 def _angle(size: Tensor) -> Tensor:
     width, height = size
-    return torch.atan2(width, height.masked_fill(height < EPSILON, EPSILON))
+    height = height.masked_fill(height.abs() < EPSILON, EPSILON)
+    return torch.atan2(width * height.sign(), height.abs())
