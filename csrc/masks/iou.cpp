@@ -1,6 +1,6 @@
 // The IoU of every pair of masks. Each mask is read once and becomes bits; a pair then counts common bits
 // only in the stretch of words where both have some. Small masks have too few words to fill a vector, so
-// each lane takes a pair of its own.
+// on a CPU each lane takes a pair of its own.
 #include "masks/instances.h"
 #include "masks/planes.h"
 
@@ -15,11 +15,42 @@ struct MaskBits {
   int32_t *areas, *from_first, *ends;
 };
 
-// Starts to fetch a word's pixels, 4 KiB on.
-YF_INLINE void look_ahead(const Planes& planes, int64_t offset) {
-  if (planes.data.type == DType::kUInt8)
-    return prefetch({planes.data.address, DType::kFloat32}, offset / 4 + 1024, 1, 1);
-  prefetch(planes.data, offset + 1024, 1, 17);
+// A word from 32 bytes. In each eight, a carry marks those that are not 0, and a product lines the marks up.
+YF_INLINE uint32_t word_of_bytes(const uint8_t* from) {
+  constexpr uint64_t kLow = 0x7f7f7f7f7f7f7f7f;
+  uint32_t word = 0;
+  for (int part = 0; part < 32; part += 8) {
+    uint64_t bytes;
+    memcpy(&bytes, from + part, sizeof bytes);
+    word |= (((((bytes & kLow) + kLow) | bytes) & ~kLow) * 0x0002040810204081 >> 56) << part;
+  }
+  return word;
+}
+
+// The word of a row's pixels from x on. A CPU has short cuts for the usual types, and fetches 4 KiB ahead.
+YF_INLINE uint32_t read_word(const Planes& planes, int64_t mask, int32_t y, int32_t x) {
+  uint32_t word = 0;
+  if (!kOnGpu && planes.column == 1 && x + 32 <= planes.width) {
+    const int64_t offset = planes.at(mask, 0, y, x);
+    if (planes.data.type == DType::kUInt8) {
+      prefetch({planes.data.address, DType::kFloat32}, offset / 4 + 1024, 1, 1);
+      return word_of_bytes(static_cast<const uint8_t*>(planes.data.address) + offset);
+    }
+    if (planes.data.type == DType::kFloat32) {
+      const float* from = static_cast<const float*>(planes.data.address) + offset;
+      prefetch({planes.data.address, DType::kFloat32}, offset + 1024, 1, 17);
+      for (int part = 0; part < 32; part += kLanes)
+        word |= lane_bits(load(from + part, first_lanes(kLanes)) != 0.0f) << part;
+      return word;
+    }
+  }
+  for (int part = 0; part < 32; part += kLanes) {
+    const int64_t offset = planes.at(mask, 0, y, x + part);
+    word |= lane_bits(load_numbers(planes.data, offset, planes.column,
+                                   first_lanes(planes.width - x - part)) != 0.0f)
+            << part;
+  }
+  return word;
 }
 
 // With `interleaved`, the same word of all masks lies together.
@@ -37,18 +68,10 @@ MaskBits to_mask_bits(Device& device, const Planes& planes, bool interleaved) {
         const int64_t mask = task / pieces;
         const auto begin = static_cast<int32_t>(task - mask * pieces) * kWordsEach;
         int32_t area = 0, first = found.words, end = 0, y = begin / per_row, x = begin % per_row * 32;
-        const int64_t step = interleaved ? count : 1;
-        int32_t* to = found.bits + (interleaved ? mask : mask * found.words) + begin * step;
-        for (int32_t i = begin; i < min(begin + kWordsEach, found.words); ++i, to += step) {
-          uint32_t word = 0;
-          look_ahead(planes, planes.at(mask, 0, y, x));
-          for (int part = 0; part < 32; part += kLanes) {
-            const int64_t offset = planes.at(mask, 0, y, x + part);
-            word |= lane_bits(load_numbers(planes.data, offset, planes.column,
-                                           first_lanes(planes.width - x - part)) != 0.0f)
-                    << part;
-          }
-          if (is_leader()) *to = static_cast<int32_t>(word);
+        for (int32_t i = begin; i < min(begin + kWordsEach, found.words); ++i) {
+          const uint32_t word = read_word(planes, mask, y, x);
+          const int64_t place = !kOnGpu && interleaved ? i * count + mask : mask * found.words + i;
+          if (is_leader()) found.bits[place] = static_cast<int32_t>(word);
           if (word) area += count_bits(word), first = min(first, i), end = i + 1;
           x += 32;
           if (x >= planes.width) x = 0, ++y;
@@ -88,12 +111,12 @@ void mask_iou(const Context& context, const Tensor& masks, const Tensor& others,
   Planes first = planes_of(masks), second = planes_of(others);
   if (first.flattened().height == 1 && second.flattened().height == 1)
     first = first.flattened(), second = second.flattened();
-  constexpr int32_t kFewWords = kOnGpu ? 2 : 64;
-  const MaskBits a = to_mask_bits(device, first, false),
-                 b = to_mask_bits(device, second, a.words <= kFewWords);
+  const MaskBits a = to_mask_bits(device, first, false);
+  const bool is_small = !kOnGpu && a.words <= 64;
+  const MaskBits b = to_mask_bits(device, second, is_small);
   const int64_t columns = second.count;
   float* result = iou.as<float>();
-  if (a.words <= kFewWords) {
+  if (is_small) {
     const int64_t vectors = ceil_div(columns, kLanes);
     device.teams(
         first.count * vectors, 10 + a.words, YF_TASK(int64_t task) {

@@ -108,6 +108,11 @@ def test_iou_by_hand(backend, device):
     assert iou(masks, others, backend, device).tolist() == [[0.5, 1, 0], [0, 0, 0]]
 
 
+def test_iou_counts_every_byte_but_0(backend, device):
+    bytes_, ones = torch.arange(256, dtype=torch.uint8)[None], torch.eye(256)
+    assert torch.equal(iou(bytes_, ones, backend, device), reference.mask_iou(bytes_, ones))
+
+
 def test_iou_of_more_small_masks_than_a_vector_holds(backend, device):
     masks = torch.rand(40, 5, 9, generator=torch.Generator().manual_seed(0)) < 0.5
     assert torch.equal(iou(masks[:3], masks[3:], backend, device), reference.mask_iou(masks[:3], masks[3:]))
