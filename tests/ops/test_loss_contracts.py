@@ -255,8 +255,8 @@ def test_every_head_checks_its_rows(head, backend, device):
         ("v5", {"targets": torch.zeros(2, 4, 6, 27)}, ValueError, "no target encoding"),
         ("v8", {"image_size": None}, ValueError, "needs image_size"),
         ("v8", {"image_size": (64, 64)}, ValueError, r"\[2, 32, 84\]"),
-        ("v8", {"backend": "triton"}, Unavailable, "no Triton kernel"),
-        ("v2-tree", {"backend": "triton"}, Unavailable, "no Triton kernel"),
+        ("v8", {"backend": "triton"}, Unavailable, "triton backend has no kernel"),
+        ("v2-tree", {"backend": "triton"}, Unavailable, "triton backend has no kernel"),
     ],
 )
 def test_bad_arguments(name, change, error, message, backend):
