@@ -41,6 +41,25 @@ def test_damage_anywhere_is_refused_or_changes_nothing(saved):
     assert refused > 130
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda content: content.update(names=["a", "b"]), "2 names for 3 classes"),
+        (lambda content: content.update(names={0: "a", 1: "b", 2: "c"}), "a list of strings"),
+        (lambda content: content["network"].update(epsilon=-1), "epsilon"),
+        (lambda content: content["network"].update(diou_beta=0), "diou_beta"),
+        (lambda content: content["network"]["layers"][0].update(stride=0), "stride"),
+        (lambda content: content["network"]["layers"][0].update(padding=1.0), "padding"),
+    ],
+)
+def test_a_file_that_was_rewritten_wrongly_is_refused_when_opened(saved, change, message):
+    content = torch.load(saved, weights_only=True)
+    change(content)
+    torch.save(content, saved)
+    with pytest.raises(ValueError, match=f"a.pt is damaged.*{message}"):
+        checkpoint.load(saved)
+
+
 def test_checksums_are_written_whatever_torch_is_set_to(saved):
     torch.serialization.set_crc32_options(False)
     try:

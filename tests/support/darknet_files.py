@@ -122,15 +122,20 @@ def try_one(folder, rng):
     return True, False
 
 
-def fuzz(rounds, seed=0):
+def capped(cases):
+    """Gives each case, with a limit on its time and on the memory of this process."""
     torch.set_num_threads(1)
     held = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (held + MEMORY, held + MEMORY))
-    rng, outcomes = random.Random(seed), []
+    for case in cases:
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends the process
+        yield case
+
+
+def fuzz(rounds, seed=0):
+    rng = random.Random(seed)
     with tempfile.TemporaryDirectory() as folder:
-        for _ in range(rounds):
-            signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends the process
-            outcomes.append(try_one(Path(folder), rng))
+        outcomes = [try_one(Path(folder), rng) for _ in capped(range(rounds))]
     print(*map(sum, zip(*outcomes, strict=True)))
 
 

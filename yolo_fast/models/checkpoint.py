@@ -71,13 +71,22 @@ def load(path: str | Path) -> Checkpoint:
         return Checkpoint(
             content["model"],
             network.eval(),
-            list(content["names"]),
+            _checked_names(content["names"], network),
             content["trained_on"],
             content["training"],
             content["image_hashes"].numpy().tobytes(),
         )
-    except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged: {error!r:.200}") from error
+
+
+def _checked_names(names: Any, network: Network) -> list[str]:
+    """People rename a model's classes by rewriting its file. A model from darknet weights has no names."""
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise ValueError("its names must be a list of strings")
+    if names and network.head is not None and len(names) != network.head.num_classes:
+        raise ValueError(f"it has {len(names)} names for {network.head.num_classes} classes")
+    return list(names)
 
 
 def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:

@@ -77,6 +77,10 @@ class Network(nn.Module):
         diou_beta: float | None = None,
     ) -> None:
         super().__init__()
+        if not 0 <= epsilon <= 1:
+            raise ValueError(f"epsilon must be from 0 to 1, got {epsilon}")
+        if diou_beta is not None and not 0 < diou_beta < math.inf:
+            raise ValueError(f"diou_beta must be None or above 0, got {diou_beta}")
         self.layers, self.head, self.channels, self.epsilon = tuple(layers), head, channels, epsilon
         self.letterbox, self.diou_beta = letterbox, diou_beta
         self.image_size = geometry.check_image_size(image_size)
@@ -244,6 +248,10 @@ def _merged_stride(layers: Sequence[Layer], steps: Sequence[Step]) -> int:
 
 
 def _layer(kind: str, **fields: Any) -> Layer:
+    for name, least in {"size": 1, "stride": 1, "groups": 1, "padding": 0}.items():
+        value = fields.get(name)  # torch would check these only in the first forward pass
+        if value is not None and not (type(value) is int and least <= value < 2**31):
+            raise ValueError(f"a {kind}'s {name} must be a whole number from {least} up, got {value!r:.60}")
     return KINDS[kind](**{name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()})
 
 
