@@ -34,6 +34,14 @@ int64_t suppress_upright(const Context& context, const Tensor& boxes, const std:
                                                                                               int64_t first) {
     const int size = block.size = clamp(count - first, int64_t{0}, int64_t{Block::kSize});
     const bool looks_ahead = count > kCachedBoxes && first + 2 * Block::kSize <= count;
+    if (data.type == DType::kFloat32 && stride == 1 && !narrow.dims && !looks_ahead) {  // the usual list
+      const Data floats{data.address, DType::kFloat32};
+      for (int i = 0; i < size; ++i) {
+        set_lane(block.parts[i / kLanes].corners, i % kLanes,
+                 read_box(floats, id_of(keys[first + i]) * row, 1));
+      }
+      return;
+    }
     for (int i = 0; i < size; ++i) {
       const int32_t index = id_of(keys[first + i]);
       block.set(i, read_box(data, index * row, stride), narrow.dims ? read_group(narrow, index) : 0);
