@@ -21,7 +21,7 @@ def points(
     table, first = [], 0
     for level, stride in zip(geometry.levels, strides, strict=True):
         table += [first, level.columns, stride]
-        first += level.rows * level.columns
+        first = first + level.rows * level.columns  # when traced a size is a tensor, which += would change
     levels = constant(table, torch.int64, like.device).view(-1, 3)
     if point is None:
         point = torch.arange(first, device=like.device)
