@@ -5,8 +5,6 @@
 namespace yf::nms {
 namespace {
 
-constexpr int kLanesPerKey = 8;
-
 __global__ void __launch_bounds__(kTile, 2)
     sort_runs(const Tensor scores, int run, Key* runs, uint64_t* counters) {
   __shared__ BlockSort sorter;
@@ -17,20 +15,17 @@ __global__ void __launch_bounds__(kTile, 2)
   if (counters && blockIdx.x == 0 && threadIdx.x < 2) counters[threadIdx.x] = 0;
 }
 
-// A key gets kLanesPerKey threads, which share the runs that it is merged with.
+// Merges each kRunsAtOnce << lanes_log2 runs. A key gets 1 << lanes_log2 threads, which share those runs.
 __global__ void __launch_bounds__(kBlockThreads)
-    merge_runs(const Key* from, Key* to, int64_t count, int64_t run, int64_t ways) {
-  const int64_t thread = int64_t{blockIdx.x} * kBlockThreads + threadIdx.x,
-                i = min(thread / kLanesPerKey, count - 1);
-  const int64_t begin = i & -(ways * run), end = min(count, begin + ways * run), span = kRunsAtOnce * run;
+    merge_runs(const Key* from, Key* to, int64_t count, int64_t run, int lanes_log2) {
+  const int64_t thread = int64_t{blockIdx.x} * kBlockThreads + threadIdx.x, lanes = 1 << lanes_log2;
+  const int64_t i = min(thread >> lanes_log2, count - 1), span = kRunsAtOnce * run;
+  const int64_t begin = i & -(lanes * span), first = begin + (thread & (lanes - 1)) * span;
   const Key key = from[i];
-  uint32_t below = 0;
-  for (int64_t first = begin + threadIdx.x % kLanesPerKey * span; first < end; first += kLanesPerKey * span) {
-    below += count_below(from + first, end - first, run, key);
-  }
-  for (int distance = 1; distance < kLanesPerKey; distance *= 2)
+  uint32_t below = first < count ? count_below(from + first, count - first, run, key) : 0;
+  for (int distance = 1; distance < lanes; distance *= 2)
     below += __shfl_xor_sync(kAllLanes, below, distance);
-  if (thread == i * kLanesPerKey) to[begin + below] = key;
+  if (thread == i * lanes) to[begin + below] = key;
 }
 
 }  // namespace
@@ -40,15 +35,18 @@ const Key* sort_scores(Device& device, const Tensor& scores, Key* spare, uint64_
   const int64_t first_run =
       count <= 32 * kTile ? kTile : BlockSort::kCapacity;  // short runs fill more blocks
   // A merge costs a search in each of its runs, so a wide one pays only where it spares a launch.
-  const int64_t ways = count <= 64 * first_run ? 64 : 16;
+  int lanes_log2 = 0;
+  while ((kRunsAtOnce * first_run << lanes_log2) < count) ++lanes_log2;
+  if (lanes_log2 > 4) lanes_log2 = 2;
+  const int64_t ways = kRunsAtOnce << lanes_log2;
   Key *from = device.scratch<Key>(count), *to = spare;
   for (int64_t run = first_run; run < count; run *= ways) std::swap(from, to);  // to end in the scratch
 
   device.launch(sort_runs, ceil_div(count, first_run), kTile, scores, static_cast<int>(first_run), from,
                 counters);
   for (int64_t run = first_run; run < count; run *= ways, std::swap(from, to)) {
-    device.launch(merge_runs, ceil_div(count * kLanesPerKey, kBlockThreads), kBlockThreads, from, to, count,
-                  run, ways);
+    device.launch(merge_runs, ceil_div(count << lanes_log2, kBlockThreads), kBlockThreads, from, to, count,
+                  run, lanes_log2);
   }
   return from;
 }
