@@ -38,8 +38,8 @@ struct PointFields {
 };
 
 struct BoxRule {
-  static constexpr int kResidentBlocks =
-      4;                             // on a multiprocessor, which bounds the registers that it may use
+  // So many blocks must fit a multiprocessor, which bounds their registers.
+  static constexpr int kResidentBlocks = 4;
   static constexpr int kFields = 5;  // the edges, and the angle of the diagonal
 
   V8 head;

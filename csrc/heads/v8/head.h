@@ -45,8 +45,8 @@ struct V8 : Head {
   using DecodedAs = V8;
   enum Term { kBox, kClass, kDistance, kTerms };
   static constexpr bool kNormalized = true;
-  static constexpr int kWeightedTerms =
-      kTerms;  // so many of the first terms are divided by the sum of the weights
+  // So many of the first terms are divided by the sum of the weights.
+  static constexpr int kWeightedTerms = kTerms;
 
   int32_t reg_max, top_k;
   int32_t top_k2;  // 0 if there is no second limit
