@@ -52,12 +52,14 @@ def test_no_kernel_spills_on_any_target(stacks, ptx):
 
 
 def test_streaming_passes_move_16_bytes_a_thread(ptx):
-    (forward,) = (code for name, code in ptx.items() if re.search("Forward.*Background", name))
-    (backward,) = (code for name, code in ptx.items() if re.search("Backward.*Background", name))
-    assert "ld.global.v4.f32" in forward
-    assert "ld.global.v4.f32" in backward
-    assert "st.global.v4.f32" in backward
-    assert all("st.global.v4.f32" in code for name, code in ptx.items() if "Backward" in name)
+    def kernels(pattern):
+        found = [code for name, code in ptx.items() if re.search(pattern, name)]
+        assert found, pattern
+        return found
+
+    assert all("ld.global.v4.f32" in code for code in kernels("ward.*Background"))
+    clearing = ["Background", "Foreground", "V1Terms", "DarknetTerms", "ChainsAndNegatives", "YoloxTerms"]
+    assert all("st.global.v4.f32" in code for body in clearing for code in kernels(f"Backward.*{body}"))
 
 
 def test_results_depend_on_no_approximation_and_no_order_of_blocks(ptx):

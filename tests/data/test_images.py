@@ -27,7 +27,8 @@ def test_every_format_of_pillow_is_an_image(suffix):
 
 def test_postscript_is_not_run():
     photo("a.jpg", format="EPS")
-    with pytest.raises(DataError, match="cannot identify"):
+    # Ultralytics, once imported, answers a file that Pillow cannot identify by importing a HEIF reader.
+    with pytest.raises(DataError, match=r"cannot identify|pi_heif"):
         read_image("a.jpg")
 
 
