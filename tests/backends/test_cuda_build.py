@@ -57,7 +57,7 @@ def test_streaming_passes_move_16_bytes_a_thread(ptx):
         assert found, pattern
         return found
 
-    assert all("ld.global.v4.f32" in code for code in kernels("ward.*Background"))
+    assert all(re.search(r"ld\.global\.v4\.[fu]32", code) for code in kernels("ward.*Background"))
     clearing = ["Background", "Foreground", "V1Terms", "DarknetTerms", "ChainsAndNegatives", "YoloxTerms"]
     assert all("st.global.v4.f32" in code for body in clearing for code in kernels(f"Backward.*{body}"))
 

@@ -70,9 +70,8 @@ def size_factor(logit: Tensor) -> Tensor:
 
 def iou(a: Boxes, b: Boxes, epsilon: float = 0.0) -> Tensor:
     """0 without an intersection, and NaN if a coordinate is."""
-    overlap = (a.high.minimum(b.high) - a.low.maximum(b.low)).relu()
-    intersection = overlap[0] * overlap[1]
-    union = a.size[0] * a.size[1] + b.size[0] * b.size[1] - intersection + epsilon
+    intersection = _area((a.high.minimum(b.high) - a.low.maximum(b.low)).relu())
+    union = _area(a.size) + _area(b.size) - intersection + epsilon
     return intersection / union.masked_fill(intersection == 0, 1)
 
 
@@ -84,6 +83,11 @@ def ciou(a: Boxes, b: Boxes) -> Tensor:
     aspect = 4 / math.pi**2 * (_angle(b.size) - _angle(a.size)).square()
     weight = (aspect / (1 - overlap + aspect + EPSILON)).detach()
     return overlap - distance / diagonal - weight * aspect
+
+
+def _area(size: Tensor) -> Tensor:
+    width, height = size
+    return width * height
 
 
 def _angle(size: Tensor) -> Tensor:
