@@ -5,6 +5,7 @@
 #include "bindings/nms.h"
 
 PYBIND11_MODULE(kernels, module) {
+  yf::dlpack::find_torch();
   module.attr("source_hash") = yf::kSourceHash;
   module.def("probe", &yf::probe);
   yf::bind_loss(module);

@@ -24,7 +24,7 @@ inline OverlapKind read_overlap(std::string_view name) {
 // What pack() of yolo_fast/ops/multiclass_nms.py gives.
 using PackedOptions =
     std::tuple<float, double, bool, bool, std::optional<Tensor>, std::string_view, float, float>;
-using Outputs = std::tuple<Output, Tensor, Output, Output, Output>;
+using Outputs = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
 
 inline Options read_options(const PackedOptions& packed) {
   const auto& [score_threshold, iou_threshold, multi_label, class_agnostic, allowed, overlap, beta, aspect] =
@@ -51,7 +51,7 @@ inline void bind(pybind11::module_& module) {
   module.def(
       "nms",
       [](const Context& context, const Tensor& boxes, const Tensor& scores,
-         const std::optional<Tensor>& groups, double iou_threshold, const Output& keep) {
+         const std::optional<Tensor>& groups, double iou_threshold, const Tensor& keep) {
         return keep_list(context, boxes, scores, groups,
                          {OverlapKind::kIou, round_iou_threshold(iou_threshold)}, true, keep);
       },
@@ -60,7 +60,7 @@ inline void bind(pybind11::module_& module) {
       "nms_rotated",
       [](const Context& context, const Tensor& boxes, const Tensor& scores,
          const std::optional<Tensor>& groups, double iou_threshold, std::string_view overlap, bool greedy,
-         const Output& keep) {
+         const Tensor& keep) {
         return keep_list(context, boxes, scores, groups,
                          {read_overlap(overlap), round_iou_threshold(iou_threshold)}, greedy, keep);
       },
@@ -69,7 +69,7 @@ inline void bind(pybind11::module_& module) {
       "soft_nms",
       [](const Context& context, const Tensor& boxes, const Tensor& scores,
          const std::optional<Tensor>& groups, double iou_threshold, bool gaussian, float sigma,
-         float score_threshold, const Output& keep, const Tensor& kept_scores) {
+         float score_threshold, const Tensor& keep, const Tensor& kept_scores) {
         const SoftOptions options{round_iou_threshold(iou_threshold), gaussian, sigma, score_threshold};
         return soft_list(context, boxes, scores, groups, options, keep, kept_scores);
       },
