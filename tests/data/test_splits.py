@@ -1,5 +1,6 @@
 """Which image goes into which split, and the doubts that stop a command."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -45,6 +46,16 @@ def test_a_folder_beside_named_splits_is_a_doubt_that_an_option_settles(name):
         ("a", "dev"),
         ("a", "val_test"),
         ("cars", "carsTest"),
+        ("dev", "eval"),
+        ("a", "test_holdout"),
+        ("entrenamiento", "prueba"),
+        ("datos_de_entrenamiento", "datos_de_validación"),
+        ("entrai\u0302nement", "reste"),
+        ("Trainingsdaten", "Testdaten"),
+        ("treino", "teste"),
+        ("обучение", "Проверка"),
+        ("训练集", "测试集"),
+        ("学習用", "テスト用"),
     ],
 )
 def test_a_held_out_folder_beside_another_is_not_trained_on(names):
@@ -52,6 +63,75 @@ def test_a_held_out_folder_beside_another_is_not_trained_on(names):
     with pytest.raises(DataError, match=r"split is not known"):
         splits()
     assert splits(val=f"images/{names[1]}") == {"train": first, "val": second}
+
+
+def test_folders_that_are_pooled_for_training_are_noted():
+    images = yolo("day") + yolo("night")
+    assert everything() == images
+    assert list(load_dataset(".").notes.values()) == [["images/day", "images/night"]]
+    assert not load_dataset(".", train="images").notes
+
+
+@pytest.mark.parametrize("train", ["", "train: images\n", "train: images/a\n", "lernen: images/a\n"])
+@pytest.mark.parametrize(
+    "key",
+    ["eval: images/b", "x_2: [images/b]", "rest: b.txt", "rest: b.json", "sets: {final: ../old/images/b}"],
+)
+def test_a_yaml_key_that_names_images_but_no_split_is_a_doubt(train, key):
+    first, second = yolo("a"), yolo("b")
+    text("data.yaml", f"{train}{key}\nnames: [nut]\n")
+    if key.endswith((".txt", ".json")):
+        listing("b.txt", second) if key.endswith(".txt") else text("b.json", json.dumps(second))
+    with pytest.raises(DataError, match=r"(data.yaml: \w+ names|b.txt lists) images, .* --val"):
+        splits()
+    assert splits(val="b.txt" if key.endswith(".txt") else "images/b") == {"train": first, "val": second}
+    assert everything(train="images") == first + second
+
+
+def test_other_yaml_keys_that_hold_nothing_out_raise_no_doubt():
+    train, val = yolo("train"), yolo("val")
+    listing("mini.txt", val[:1]), text("best.pt", b"\xff\0\xff"), yolo("spare")
+    keys = "root: .\nmini: mini.txt\nweights: best.pt\nlabels: labels\nspare: images/spare\ntask: detect\n"
+    text("data.yaml", f"train: images/train\nval: images/val\nnames: [nut]\n{keys}")
+    assert splits() == {"train": train, "val": val}
+
+
+@pytest.mark.parametrize("ending", ["txt", "xml", "json"])
+@pytest.mark.parametrize(
+    "stems",
+    [
+        ("train_{}", "test_{}"),
+        ("IMG{}", "Val{}"),
+        ("{}-cars-train", "{}-cars-valid"),
+        ("train_{}ab", "eval_{}f"),
+        ("foto{}", "prueba{}"),
+    ],
+)
+def test_file_names_that_hold_images_out_are_a_doubt(stems, ending):
+    first, second = (
+        pairs(f"a/{stem}.jpg", None if ending == "json" else f"a/{stem}.{ending}") for stem in stems
+    )
+    if ending == "json":
+        coco("boxes.json", first + second)
+    with pytest.raises(DataError, match=f"{second[0]} is named as a held-out image.* --val"):
+        splits()
+    assert splits(val=f"a/{stems[1].format('?')}.jpg") == {"train": first, "val": second}
+    assert everything(train="a") == sorted(first + second)
+
+
+@pytest.mark.parametrize(
+    ("folder", "stems"),
+    [
+        ("a", ("train_{}", "car_{}")),
+        ("a", ("test_tube_{}", "test_tube_1{}", "beaker_{}")),
+        ("a", ("{}", "test")),
+        ("a", ("ILSVRC2012_val_{}",)),
+        ("train", ("train_{}", "test_{}")),
+    ],
+)
+def test_file_names_that_hold_nothing_out_raise_no_doubt(folder, stems):
+    images = {image for stem in stems for image in pairs(f"{folder}/{stem}.jpg", f"{folder}/{stem}.txt")}
+    assert everything() == sorted(images)
 
 
 def test_options_take_lists_and_replace_what_the_data_states():

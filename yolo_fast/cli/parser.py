@@ -127,7 +127,7 @@ def _add_shared(parser: argparse.ArgumentParser, *flags: str) -> None:
 def _add_reading(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading DATA")
     for split in SPLITS:
-        text = f"the {split} split: a folder, list file or COCO file; may be repeated"
+        text = f"the {split} split: a folder, list, COCO file or pattern of images; may be repeated"
         group.add_argument(f"--{split}", action="append", metavar="PATH", help=text)
     text = "which labels to read if there are several: voc, yolo, coco, or their folder"
     group.add_argument("--labels", metavar="WHICH", help=text)

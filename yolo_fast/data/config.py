@@ -15,6 +15,7 @@ from yolo_fast.extras import require
 SUFFIXES = (".yaml", ".yml", ".data")
 MAX_CLASSES = 100_000
 MAX_BYTES = 2 * 2**20
+_OTHER_KEYS = ("path", "names", "nc", "classes", "kpt_shape", "flip_idx", "download", "roboflow", "backup")
 _ROBOFLOW_VALID = ("../valid/images", "valid/images")  # it writes this even without a validation split
 
 
@@ -26,9 +27,10 @@ class Config(NamedTuple):
     sources: dict[str, list[Path]]  # each split's folders, lists and images
     missing: dict[str, str]  # the splits that an export names without having them, and what it says
     has_keypoints: bool  # they follow the box, and would pass for a polygon
+    unknown: dict[str, list[Path]]  # the folders and files that other keys name, by "FILE: KEY"
 
 
-NOTHING = Config(None, 0, {}, {}, False)
+NOTHING = Config(None, 0, {}, {}, False, {})
 
 
 def find(root: Path, files: list[Path]) -> Path | None:
@@ -60,12 +62,14 @@ def read(path: Path, root: Path, replaced: set[str]) -> Config:
     bases = [path.parent / os.path.expanduser(disk.as_path(base)), path.parent, root]
     count = settings.get("classes" if is_darknet else "nc")
     count = int(count) if isinstance(count, str) and re.fullmatch(r"[0-9]{1,5}", count) else 0
-    config = Config(_names(path, settings, bases), count, {}, {}, "kpt_shape" in settings)
+    config = Config(_names(path, settings, bases), count, {}, {}, "kpt_shape" in settings, {})
     for key, value in settings.items():
         split = words.folder_splits([key]).get(key, "") if key.isalpha() else ""
-        if split not in SPLITS or split in replaced:
-            continue
-        for entry in value if isinstance(value, list) else [value]:
+        if split not in SPLITS and key not in _OTHER_KEYS:
+            for name, some in value.items() if isinstance(value, dict) else [(key, value)]:
+                found = (_locate(entry, bases) for entry in _entries(some) if isinstance(entry, str))
+                config.unknown.setdefault(f"{path}: {name:.200}", []).extend(filter(None, found))
+        for entry in _entries(value) if split in SPLITS and split not in replaced else ():
             if not isinstance(entry, str):
                 raise DataError(f"{path}: {key} must be a folder, a list file, or a list of them")
             if source := _locate(entry, bases):
@@ -77,6 +81,10 @@ def read(path: Path, root: Path, replaced: set[str]) -> Config:
                     f"{path}: {key} is {entry!r:.200}, which is not in {bases[0]}: give --{split}"
                 )
     return config
+
+
+def _entries(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
 
 
 def _settings(path: Path) -> dict[str, object]:

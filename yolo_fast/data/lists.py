@@ -80,6 +80,20 @@ def read_named(survey: Survey, replaced: set[str]) -> dict[str, list[Path]]:
     return sources
 
 
+def refuse_unknown_keys(
+    survey: Survey, parts: dict[str, set[Path]], keys: dict[str, list[Path]], labelled: set[Path]
+) -> None:
+    """Raise if a key such as ``eval:`` names some of the training images, or what may be the missing val."""
+    train, unused = parts.get("train", set()) & labelled, labelled.difference(*parts.values())
+    for key, sources in keys.items():
+        named = set(sources)
+        images = {image for image in labelled if named and named & {image, *image.parents}}
+        for file in disk.with_suffix(named, *_LISTS, *_TABLES, "", ".json"):
+            images.update(survey.locate(map(disk.as_path, _cells(file)), file, None).values())
+        if not train <= images and (images & train or ("val" not in parts and images & unused)):
+            raise DataError(f"{key} names images, but is no split: give them to --train, --val or --test")
+
+
 def refuse_overlooked(survey: Survey, parts: dict[str, set[Path]]) -> None:
     """Raise if a file that was not read holds out images of the training split.
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from glob import glob
 from pathlib import Path
 from typing import Any
 
@@ -32,18 +33,20 @@ def load_dataset(
 ) -> Dataset:
     """Read a Pascal VOC, YOLO or COCO data set from its folder, data.yaml, darknet .data or JSON file.
 
-    ``train``, ``val`` and ``test`` each replace a split by folders, lists, COCO files or images. ``labels``
-    is "voc", "yolo", "coco" or a folder of label files, where there are several. With ``fractions``, VOC's or
-    COCO's boxes are fractions of the image. Every image is decoded once. Unreadable images and labels raise
-    one ``DataError`` that names them, or with ``skip_unreadable`` are left out and listed in the summary.
+    ``train``, ``val`` and ``test`` each replace a split by folders, lists, COCO files or images, or patterns
+    of them. ``labels`` is "voc", "yolo", "coco" or a folder of label files, where there are several. With
+    ``fractions``, VOC's or COCO's boxes are fractions of the image.
+
+    Every image is decoded once. Unreadable images and labels raise one ``DataError`` that names them, or with
+    ``skip_unreadable`` are left out and listed in the summary.
     """
-    path = _existing(path, Path())
+    path = _existing(path, Path(), patterns=False)[0]
     survey, file = _survey(path)
     given: splits.Sources = {}
     for split, value in zip(SPLITS, (train, val, test), strict=True):
         for each in [value] if isinstance(value, str | Path) else value or []:
-            given.setdefault(split, []).append(_existing(each, survey.root))
-    labels = labels if labels is None or labels in _FORMATS else _existing(labels, survey.root)
+            given.setdefault(split, []).extend(_existing(each, survey.root))
+    labels = labels if labels is None or labels in _FORMATS else _existing(labels, survey.root, False)[0]
     stated = config.read(file, survey.root, set(given)) if file else config.NOTHING
     survey.log.note("splits that are named but do not exist, dropped", *map(Path, stated.missing.values()))
     sources = [(source, split) for split, some in (stated.sources | given).items() for source in some]
@@ -57,14 +60,13 @@ def load_dataset(
     declared = stated.sources or lists.read_named(survey, set(given))
     jsons = _coco_files(survey, dict(sources))
     found, *others = _read_labels(survey, stated, labels, jsons)
-    found.absorb(survey.log)
     if found.format == "COCO" and not stated.sources:
         declared = _coco_splits(survey, jsons, given) | declared
     for source, split in sources:
         is_list = source.is_file() and source.stat().st_size > 0
         if not survey.listed.get(source) and (split in given or (is_list and split != "test")):
             problem = f"{source}: found none of the {split} split's images"
-            raise DataError(found.unreadable.get(source, problem))
+            raise DataError((found.unreadable | survey.log.unreadable).get(source, problem))
     parts = splits.stated(survey, declared, given)
 
     # Rule 2: folder names give the splits that nothing has settled.
@@ -73,8 +75,10 @@ def load_dataset(
     if found.format == "COCO" and len(parts) == 1 and not declared and not given:
         parts = {"train": parts.popitem()[1]}  # one's own boxes on the images of, say, val2017
     if "train" not in given:
+        lists.refuse_unknown_keys(survey, parts, stated.unknown, set(found.annotations))
         lists.refuse_overlooked(survey, parts)
 
+    found.absorb(survey.log)
     samples = open_samples(survey, parts, found, others, fractions, quiet)
     options: dict[str, Any] = {split: list(map(survey.name, some)) for split, some in given.items()}
     options |= {"labels": survey.name(labels) if isinstance(labels, Path) else labels, "fractions": fractions}
@@ -92,11 +96,13 @@ def as_dataset(
     return data
 
 
-def _existing(path: str | Path, base: Path) -> Path:
-    """A path that the user gave, under ``base`` or the working directory."""
-    for found in (base / Path(path).expanduser(), Path(path).expanduser()):
-        if os.path.exists(found):
-            return Path(os.path.abspath(found))
+def _existing(path: str | Path, base: Path, patterns: bool = True) -> list[Path]:
+    """A path that the user gave, or all that match it, under ``base`` or the working directory."""
+    path = os.path.expanduser(path)
+    for folder in (base, Path()):
+        found = [path] if os.path.exists(folder / path) else patterns and glob(path, root_dir=folder)
+        if found:
+            return [Path(os.path.abspath(folder / each)) for each in sorted(found)]
     raise DataError(f"{os.path.abspath(path)}: no such folder or file")
 
 
@@ -132,10 +138,10 @@ def _coco_splits(survey: Survey, jsons: dict[Path, str | None], given: splits.So
     jsons = {file: split for file, split in jsons.items() if file in survey.listed}
     found: splits.Sources = {}
     for file, split in jsons.items():
-        if split == words.UNSURE and len(jsons) > 1 and "train" not in given:
-            raise DataError(f"the split of {file} is not known: give it to --train, --val or --test")
         if split in SPLITS:
             found.setdefault(split, []).append(file)
+        elif split and len(jsons) > 1 and "train" not in given:
+            raise DataError(f"the split of {file} is not known: give it to --train, --val or --test")
     return found
 
 

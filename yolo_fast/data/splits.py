@@ -45,11 +45,13 @@ def add_by_folder(
     folders = {split: image.parent for image, split in rest.items() if images[image]}
     # What names no split is for training, unless a list that was to hold some of it out found nothing.
     takes_unnamed = "train" not in settled and all(splits[split] or split in folders for split in splits)
+    unnamed = []
     for image, split in rest.items():
         if split not in SPLITS and takes_unnamed:
             is_at_root = split is None and words.place(image.parent) == words.place(survey.root)
             if folders.keys() == {split} or (is_at_root and "train" not in folders):
                 split = "train"
+                unnamed += [image] * images[image]
             elif images[image]:
                 other = next(folder for name, folder in folders.items() if name != split)
                 raise DataError(
@@ -58,6 +60,13 @@ def add_by_folder(
                 )
         if split in SPLITS and split not in settled:
             splits.setdefault(split, set()).add(image)
+    if held_out := words.held_out_by_name(unnamed):
+        raise DataError(
+            f"{held_out[0]} is named as a held-out image, but would be trained on: give those to --val or "
+            "--test, by a list or a pattern such as 'images/test_*', or give --train"
+        )
+    if len(pooled := dict.fromkeys(image.parent for image in unnamed)) > 1:
+        survey.log.note("folders that name no split, all taken as train (see --val and --test)", *pooled)
 
 
 def set_aside(samples: Sequence[Sample], groups: Sequence[Hashable]) -> tuple[list[Sample], list[Sample]]:

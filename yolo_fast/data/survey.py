@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from yolo_fast.data import files as disk
 from yolo_fast.data import words
+from yolo_fast.data.dataset import SPLITS
 from yolo_fast.data.labels import Labels
 
 
@@ -98,8 +99,8 @@ class Survey:
         parts, vague = self.inside(folder), None
         for depth, name in enumerate(parts):
             parent = self.root.joinpath(*parts[:depth])
-            split = words.parse(name)[0] and self._siblings(parent).get(name)
-            if split and split != words.UNSURE and not words.is_trainval(name):
+            split = self._siblings(parent).get(name) if words.parse(name)[0] else None
+            if split in SPLITS and not words.is_trainval(name):
                 return split
             vague = vague or split  # a folder further in may say more: trainval/val and holdout/test
         return vague
