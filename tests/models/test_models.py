@@ -6,7 +6,7 @@ import torch
 from doc_examples import run_examples
 from torch import nn
 
-from yolo_fast import YOLOX, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, geometry, models
+from yolo_fast import YOLOX, YOLOv1, YOLOv2, YOLOv3, YOLOv5, YOLOv8, geometry, models, ops
 from yolo_fast.models import Network, zoo
 from yolo_fast.models.layers import Conv, Linear, Mark, MaxPool, Output, Reorg, Route, Shape
 
@@ -138,6 +138,17 @@ def test_a_new_class_count_keeps_the_boxes(name, boxes):
     tuned = model.with_head(num_classes=7)
     assert tuned.head.num_classes == 7
     torch.testing.assert_close(boxes(run(tuned)), boxes(run(model)))
+
+
+def test_a_fresh_yolov8_head_gives_a_small_object_weight():
+    torch.manual_seed(0)
+    model, rows = (
+        models.build("yolov8-small", 3).eval(),
+        torch.tensor([[0, 1, 0.51, 0.51, 20 / 320, 20 / 320]]),
+    )
+    with torch.no_grad():
+        _, weights = ops.assign(model(torch.rand(1, 3, 320, 320)), rows, model.head, image_size=(320, 320))
+    assert weights.max() > 0.4  # under 0.01 if the boxes start 15 cells wide
 
 
 def test_reorg_has_darknets_order():

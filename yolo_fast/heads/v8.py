@@ -105,7 +105,10 @@ class YOLOv8(Head):
         return 1, 4 * self.reg_max
 
     def first_bias(self, level: int) -> Tensor:
-        return torch.tensor([[1.0] * 4 * self.reg_max + [RARE] * self.num_classes])
+        # Falling logits start each distance at about 1.5 cells. Equal ones would start boxes 15 cells wide,
+        # and an object of 2 cells would hardly be learnt: a point is weighted by its box's IoU with it.
+        distance = [1.0 - 0.5 * index for index in range(self.reg_max)]
+        return torch.tensor([distance * 4 + [RARE] * self.num_classes])
 
     def as_prediction(self, levels: Sequence[Tensor]) -> Prediction:
         parts = [x.flatten(2).split([4 * self.reg_max, self.num_classes], 1) for x in levels]
