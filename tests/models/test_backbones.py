@@ -148,3 +148,13 @@ def test_a_checkpoint_cannot_make_timm_fetch_a_model(tmp_path):
     torch.save(content, tmp_path / "m.pt")
     with pytest.raises(ValueError, match="timm has no model"):
         training.load_detector(tmp_path / "m.pt")
+
+
+def test_a_checkpoint_that_names_a_larger_backbone_than_it_holds_is_refused(tmp_path):
+    network = models.build("yolov8-small", 3, backbone=NAME)
+    checkpoint.save(tmp_path / "a.pt", checkpoint.Checkpoint("a", network, list("abc")))
+    content = torch.load(tmp_path / "a.pt", weights_only=True)
+    content["network"]["layers"][0]["name"] = "resnet152"
+    torch.save(content, tmp_path / "a.pt")
+    with pytest.raises(ValueError, match="layers need about"):
+        checkpoint.load(tmp_path / "a.pt")

@@ -3,13 +3,14 @@
 import random
 import sys
 import types
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 from runs import tiny, train
 
-from yolo_fast.models import checkpoint
+from yolo_fast.models import Network, checkpoint
 
 
 @pytest.fixture
@@ -50,6 +51,9 @@ def test_damage_anywhere_is_refused_or_changes_nothing(saved):
         (lambda content: content["network"].update(diou_beta=0), "diou_beta"),
         (lambda content: content["network"]["layers"][0].update(stride=0), "stride"),
         (lambda content: content["network"]["layers"][0].update(padding=1.0), "padding"),
+        (lambda content: content["network"]["layers"][0].update(filters=2**20), "layers need about"),
+        (lambda content: content["network"]["layers"].extend([{"kind": "Output"}] * 2**14), "16,384 layers"),
+        (lambda content: content.update(trained_on=7), "trained_on"),
     ],
 )
 def test_a_file_that_was_rewritten_wrongly_is_refused_when_opened(saved, change, message):
@@ -57,6 +61,27 @@ def test_a_file_that_was_rewritten_wrongly_is_refused_when_opened(saved, change,
     change(content)
     torch.save(content, saved)
     with pytest.raises(ValueError, match=f"a.pt is damaged.*{message}"):
+        checkpoint.load(saved)
+
+
+@pytest.mark.parametrize("weights", ["its own", "expanded"])
+def test_a_huge_network_is_refused_before_it_is_built(saved, monkeypatch, weights):
+    content = torch.load(saved, weights_only=True)
+    content["network"]["layers"][1:1] = [
+        content["network"]["layers"][0] | {"filters": 2**15, "stride": 1}
+    ] * 2
+    if weights == "expanded":
+        content["weights"]["more"] = torch.zeros(1).expand(2**40)
+    torch.save(content, saved)
+    monkeypatch.delattr(Network, "_build")
+    with pytest.raises(ValueError, match=r"layers need about 9,\d+,\d+,\d+ weights"):
+        checkpoint.load(saved)
+
+
+def test_a_file_that_unpacks_to_a_huge_size_is_refused(saved):
+    with zipfile.ZipFile(saved, "a") as archive:
+        archive.writestr("archive/zeros", bytes(2**25), zipfile.ZIP_DEFLATED)
+    with pytest.raises(ValueError, match="100 times its size"):
         checkpoint.load(saved)
 
 

@@ -16,13 +16,17 @@ from pathlib import Path
 
 import darknet_files
 import numpy as np
+import pytest
 import torch
 from exports import EXPORTS, photo
-from runs import tiny
+from label_files import put
+from runs import fail_at, tiny, train
 from videos import write_video
 
 from yolo_fast.cli import main
+from yolo_fast.data import write_shapes
 from yolo_fast.models import checkpoint
+from yolo_fast.training.optimiser import Optimiser
 
 VIDEOS = [
     ("a.mp4", "mpeg4"), ("a.mp4", "libx264"), ("a.mov", "png"), ("a.mkv", "libx264"), ("a.webm", "libvpx"),
@@ -109,6 +113,32 @@ def checkpoint_case(rng):
     return _detect("m.pt", str(photo("a.png")), "--score-threshold", "0")
 
 
+@functools.cache
+def _stopped_run(schedule):
+    """The files of a run that was cut off after two of its three epochs, with its data."""
+    data = write_shapes("shapes", train=4, val=2, test=0, size=48)
+    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+        fail_at(patch, Optimiser, "step", 3, KeyboardInterrupt)
+        train(data, tiny("v3"), "run", epochs=3, schedule=schedule, precision="float32", val="val")
+    return {path: path.read_bytes() for path in Path().rglob("*.*")}
+
+
+def resume_case(rng):
+    for path, data in _stopped_run(rng.choice(["linear", "linear", "paper"])).items():
+        put(path, data)
+    content = torch.load("run/last.pt", weights_only=True)
+    state = content["training"]
+    owners = [
+        (content, rng.choice(list(content))),
+        (content, "training"),
+        (state["optimiser"]["optimiser"], "state"),
+    ]
+    owner, key = rng.choice([*owners, (state, "history"), (state, "optimiser"), (state, "options")])
+    owner[key] = edited(owner[key], rng)
+    torch.save(content, "run/last.pt")
+    return ["train", "shapes", "--resume", "--out", "run", "--device", "cpu"]
+
+
 def cfg_case(rng):
     text = rng.choice([darknet_files.V1, darknet_files.V2, darknet_files.V4, darknet_files.V7])
     Path("m.cfg").write_text(text)
@@ -134,21 +164,32 @@ def data_case(rng):
     return ["anchors", ".", "-k", "1", *["--skip-unreadable"] * rng.choice([0, 1, 1])]
 
 
-CASES = {"video": video_case, "checkpoint": checkpoint_case, "cfg": cfg_case, "data": data_case}
+CASES = {
+    "video": video_case,
+    "checkpoint": checkpoint_case,
+    "cfg": cfg_case,
+    "data": data_case,
+    "resume": resume_case,
+}
 
 
 def try_one(kind, seed):
-    """The command's exit status."""
+    """The command's exit status. A run that is refused keeps its files."""
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.chdir(folder),
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),
     ):
-        return main(CASES[kind](random.Random(seed)))
+        command = CASES[kind](random.Random(seed))
+        before = {path: path.read_bytes() for path in Path().glob("run/[!.]*")}
+        status = main(command)
+        assert all(path.read_bytes() == data or not status for path, data in before.items())
+        return status
 
 
 def fuzz(kind, rounds, seed=0):
+    sys.modules["matplotlib.figure"] = None  # a plot takes longer than the rest of a round
     statuses = []
     for number in darknet_files.capped(range(seed, seed + rounds)):
         try:

@@ -74,12 +74,13 @@ def plot_score_curves(curves: Curves, names: Sequence[str], path: Path) -> None:
 
 def plot_curves(history: Sequence[dict[str, float]], path: Path) -> None:
     """A panel for each of a run's figures, by epoch."""
-    names = [name for name in history[0] if name not in ("epoch", "progress", "seconds")]
+    names = [name for name in history[-1] if name not in ("epoch", "progress", "seconds")]
     rows = math.ceil(len(names) / 4)
     figure = _figure(13, 2.8 * rows)
     for number, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, 4, number, title=name, xlabel="epoch")
-        axes.plot([row["epoch"] for row in history], [row[name] for row in history], marker=".", markersize=3)
+        values = [row.get(name, math.nan) for row in history]
+        axes.plot([row["epoch"] for row in history], values, marker=".", markersize=3)
         axes.grid(alpha=0.3)
     figure.subplots_adjust(0.05, 0.2 / rows, 0.98, 1 - 0.12 / rows, wspace=0.28, hspace=0.45)
     _save(figure, path)

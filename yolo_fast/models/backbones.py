@@ -66,6 +66,12 @@ def summarise(name: str) -> Summary:
     return Summary(tuple(model.pretrained_cfg["mean"]), tuple(model.pretrained_cfg["std"]), maps)
 
 
+@functools.lru_cache(maxsize=16)
+def count_weights(name: str, indices: tuple[int, ...]) -> int:
+    with torch.device("meta"):  # allocates nothing
+        return sum(parameter.numel() for parameter in _create(name, out_indices=indices).parameters())
+
+
 def load_backbone_weights(network: nn.Module) -> None:
     """Fill a network's timm backbone with its published weights, which timm downloads once and keeps."""
     backbones = [module for module in network.modules() if isinstance(module, TimmFeatures)]

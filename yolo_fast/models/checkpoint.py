@@ -6,9 +6,11 @@ run's last.pt.
 Every release must read every earlier version: ``_from_version_1`` says how version 1 differs.
 """
 
+import contextlib
 import io
+import os
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,21 +65,40 @@ def load(path: str | Path) -> Checkpoint:
         raise ValueError(f"{path} is not a yolo_fast checkpoint")
     if version > FORMAT_VERSION:
         raise ValueError(f"{path} has format version {version}: upgrade yolo_fast to open it")
-    try:
+    with reading(path):
         if version == 1:
             content = _from_version_1(content)
-        network = Network.from_description(content["network"])
+        # By their storage, since a tensor's shape costs nothing in the file.
+        held = {x.untyped_storage().data_ptr(): x for x in content["weights"].values()}
+        count = sum(x.untyped_storage().nbytes() // x.element_size() for x in held.values())
+        network = Network.from_description(content["network"], weights=count)
         network.load_state_dict(content["weights"])
         return Checkpoint(
-            content["model"],
+            expect(content, "model", str),
             network.eval(),
             _checked_names(content["names"], network),
-            content["trained_on"],
+            [int(mark) for mark in expect(content, "trained_on", list | tuple)],
             content["training"],
             content["image_hashes"].numpy().tobytes(),
         )
+
+
+@contextlib.contextmanager
+def reading(path: str | Path) -> Iterator[None]:
+    """Turns whatever a rewritten file's content raises into one ``ValueError`` that names the file."""
+    try:
+        yield
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"{path} is damaged: {error!r:.200}") from error
+        cause = "it lacks " if isinstance(error, KeyError) else ""
+        cause = "a part has the wrong type: " if isinstance(error, AttributeError | TypeError) else cause
+        raise ValueError(f"{path} is damaged: {cause}{error!s:.200}") from error
+
+
+def expect(content: dict[str, Any], key: str, kind: Any) -> Any:
+    """``content[key]``, which must be of this type."""
+    if not isinstance(content[key], kind):
+        raise ValueError(f"its {key} cannot be {content[key]!r:.80}")
+    return content[key]
 
 
 def _checked_names(names: Any, network: Network) -> list[str]:
@@ -108,6 +129,8 @@ def _read(path: str | Path) -> Any:
             raise ValueError(f"{path} is damaged, or not a yolo_fast checkpoint")
         try:  # torch.load ignores the zip's checksums
             with zipfile.ZipFile(file) as archive:
+                if sum(entry.file_size for entry in archive.infolist()) > 100 * os.path.getsize(path):
+                    raise zipfile.BadZipFile("it would unpack to over 100 times its size")
                 if broken := archive.testzip():
                     raise zipfile.BadZipFile(f"{broken} fails its checksum")
                 pickles = [name for name in archive.namelist() if name.endswith("/data.pkl")]

@@ -13,7 +13,7 @@ from yolo_fast.models.darknet_cfg import MAX_NUMBER, Section, read_sections, rea
 from yolo_fast.models.darknet_weights import load_darknet_weights
 from yolo_fast.models.layers import Layer, Shape
 from yolo_fast.models.modules import ACTIVATIONS
-from yolo_fast.models.network import LayerError, Network, Step, trace
+from yolo_fast.models.network import LayerError, Network, Step, count_weights, trace
 
 MAX_PARAMETERS = 2**29
 
@@ -77,7 +77,7 @@ def load_darknet(
             chain[end - 1] = _giving_logits(chain[end - 1], end, sections[end], steps)
         chain[end - 1] = _sized_by_head(chain[end - 1], sections[end], steps[end], head)
 
-    if sum(x.weights(step.input, step.output) for x, step in zip(chain, steps, strict=True)) > MAX_PARAMETERS:
+    if count_weights(chain, steps) > MAX_PARAMETERS:
         raise ValueError(f"{cfg} describes more than {MAX_PARAMETERS:,} parameters")
     network = Network(
         chain,

@@ -292,6 +292,9 @@ class Backbone(Layer):
     mean: Sequence[float]
     std: Sequence[float]
 
+    def weights(self, x: Shape, y: Shape) -> int:
+        return backbones.count_weights(self.name, tuple(self.indices))
+
     def build(self, x: Shape, y: Shape) -> nn.Module:
         return backbones.TimmFeatures(self.name, self.indices, self.mean, self.std)
 

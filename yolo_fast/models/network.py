@@ -1,7 +1,7 @@
 """A list of layers as a module."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from yolo_fast.models import outputs
 from yolo_fast.models.layers import KINDS, Backbone, Layer, Linear, Mark, Output, Shape, Upsample, Weighted
 
 IMAGE = -1  # the position of a network's input
+MAX_LAYERS = 2**14
 
 
 class Step(NamedTuple):
@@ -55,6 +56,11 @@ def trace(layers: Sequence[Layer], head: Head | None, image: Shape) -> Iterator[
         if isinstance(layer, Mark):
             marks[layer.name] = position
         level += isinstance(layer, Output)
+
+
+def count_weights(layers: Sequence[Layer], steps: Iterable[Step]) -> int:
+    """The values that these layers would hold, or up to 2.5 times as many, without allocating them."""
+    return sum(abs(x.weights(step.input, step.output)) for x, step in zip(layers, steps, strict=True))
 
 
 class Network(nn.Module):
@@ -143,13 +149,21 @@ class Network(nn.Module):
         }
 
     @classmethod
-    def from_description(cls, description: dict[str, Any]) -> "Network":
-        """A network with fresh weights, from what ``describe`` gave."""
+    def from_description(cls, description: dict[str, Any], *, weights: int | None = None) -> "Network":
+        """A network with fresh weights, from what ``describe`` gave.
+
+        ``weights`` is how many values there are to fill it with: a far larger network is refused unbuilt.
+        """
         try:
+            if len(description["layers"]) > MAX_LAYERS:
+                raise ValueError(f"a description may have {MAX_LAYERS:,} layers")
             layers = [_layer(**fields) for fields in description["layers"]]
             head = None if description["head"] is None else from_spec(description["head"])
             size, channels, epsilon = (description[key] for key in ("image_size", "channels", "epsilon"))
             letterbox, diou_beta = description.get("letterbox", True), description.get("diou_beta")
+            steps = trace(layers, head, Shape(channels, *geometry.check_image_size(size)))
+            if weights is not None and (needed := count_weights(layers, steps)) > 3 * weights:
+                raise ValueError(f"its layers need about {needed:,} weights, but it holds {weights:,}")
             return cls(layers, head, size, channels, epsilon, letterbox, diou_beta)
         except (KeyError, TypeError) as error:
             raise ValueError(f"not the description of a network: {error!r}") from error

@@ -84,18 +84,25 @@ class Trainer:
         self.optimiser = Optimiser(self.network, self.options, self.dtype)
         self.history: list[Row] = []
         self._fingerprint = task.dataset.fingerprint()
+        self._steps = math.ceil(task.count / self.options.batch_size)
         if state := task.model.training:
             if state["fingerprint"] != self._fingerprint:
                 raise ValueError(
                     f"{task.dataset.path} is not the data that this run began with: start anew with --weights"
                 )
-            self.optimiser.load_state_dict(state["optimiser"])
             self.history = state["history"]
+            with checkpoint.reading(LAST):
+                if sorted(task.model.names) != sorted(task.dataset.names):
+                    raise ValueError("its class names are not the data's")
+                if not _is_finite(self.network):
+                    raise ValueError("its weights are not finite")
+                self.optimiser.load_state_dict(state["optimiser"], len(self.history) * self._steps)
+                for row in self.history:
+                    task.fitness(row)  # raises if a figure is missing
         self._module: nn.Module = self.network
         if context.processes > 1:
             self._module = DistributedDataParallel(self.network)
         self._loader = Loader(task.source, context.workers, pin_memory=context.device.type == "cuda")
-        self._steps = math.ceil(task.count / self.options.batch_size)
         self._origin = 0.0
         self._validation_seconds = 0.0  # a run by minutes keeps this much for its last validation
         self._best: tuple[float, ...] | None = None  # the fitness of best.pt
@@ -110,9 +117,7 @@ class Trainer:
             f"{str(self.dtype).removeprefix('torch.')}, into {out}"
             + (f", after epoch {len(history)}" if history else "")
         )
-        if history and (out / BEST).exists():
-            self._best = max(map(self.task.fitness, history))
-        context.on_leader(lambda: self._save(out, started_from))
+        context.on_leader(lambda: self._start(out, started_from))
         if self.options.minutes:
             self._validation_seconds = self._estimate_validation()
         reported, progress = -math.inf, history[-1]["progress"] if history else 0.0
@@ -199,7 +204,7 @@ class Trainer:
             # Each process has batch norm statistics of its own, and the leader's are saved.
             for buffer in self.network.buffers():
                 torch.distributed.broadcast(buffer, 0)
-        if not torch.stack([tensor.isfinite().all() for tensor in self.network.state_dict().values()]).all():
+        if not _is_finite(self.network):
             raise Diverged("the weights stopped being finite")
         self.network.eval()
         before = monotonic()
@@ -214,6 +219,13 @@ class Trainer:
         if not means.isfinite().all():
             raise Diverged("the loss stopped being finite")
         return means.tolist()
+
+    def _start(self, out: Path, started_from: dict[str, str | None] | None) -> None:
+        """A resumed run changes no checkpoint before it has trained an epoch, unless best.pt is gone."""
+        if self.history and (out / BEST).exists():
+            self._best = max(map(self.task.fitness, self.history))
+        else:
+            self._save(out, started_from)
 
     def _save(self, out: Path, started_from: dict[str, str | None] | None) -> None:
         """last.pt goes last: a run that is cut off before it repeats the epoch, and the other files."""
@@ -242,6 +254,10 @@ class Trainer:
             plots.plot_curves(self.history, out / CURVES)
         except MissingExtra as error:
             self.context.say(f"No {CURVES}: {error}")
+
+
+def _is_finite(network: nn.Module) -> bool:
+    return bool(torch.stack([tensor.isfinite().all() for tensor in network.state_dict().values()]).all())
 
 
 def _describe(row: Row) -> str:

@@ -1,5 +1,6 @@
 """How the weights follow their gradients, and how the rate changes over a run."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -82,7 +83,42 @@ class Optimiser:
     def state_dict(self) -> dict[str, Any]:
         return {"optimiser": self._inner.state_dict(), "scaler": self._scaler.state_dict()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._inner.load_state_dict(state["optimiser"])
-        if state["scaler"]:  # empty if the run began on a machine that did not need one
-            self._scaler.load_state_dict(state["scaler"])
+    def load_state_dict(self, state: dict[str, Any], most_steps: int) -> None:
+        """Raise unless ``state`` is this optimiser's after ``most_steps`` or fewer.
+
+        Torch checks none of this, and its fused AdamW reads past the end of a tensor that is too small.
+        """
+        stored, groups = state["optimiser"], self._inner.state_dict()["param_groups"]
+        if _settings(stored["param_groups"]) != _settings(groups):
+            raise ValueError("its optimiser's settings are not those of its options and network")
+        parameters = dict(enumerate(p for group in self._inner.param_groups for p in group["params"]))
+        if not stored["state"].keys() <= parameters.keys():
+            raise ValueError("its optimiser has other weights than its network")
+        moments = {at: self._checked(each, parameters[at]) for at, each in stored["state"].items()}
+        if any(not 0 <= each.get("step", 1) <= most_steps for each in moments.values()):
+            raise ValueError("its optimiser's steps do not fit the epochs of its history")
+        self._inner.load_state_dict({"state": moments, "param_groups": groups})
+        if scaler := state["scaler"]:  # empty if the run began on a machine that did not need one
+            scale, steps = float(scaler["scale"]), int(scaler["_growth_tracker"])
+            if not (0 < scale < math.inf and 0 <= steps <= most_steps):
+                raise ValueError(f"its loss scale cannot be {scale} for {steps} steps")
+            self._scaler.load_state_dict(
+                self._scaler.state_dict() | {"scale": scale, "_growth_tracker": steps}
+            )
+
+    def _checked(self, stored: dict[str, Tensor], parameter: Tensor) -> dict[str, Any]:
+        """One parameter's moments, in its own type and memory format."""
+        is_sgd = self._options.schedule == "paper"
+        moments: dict[str, Any] = {} if is_sgd else {"step": float(stored["step"])}
+        for name in ["momentum_buffer"] if is_sgd else ["exp_avg", "exp_avg_sq"]:
+            moment, least = stored[name], 0 if name == "exp_avg_sq" else -math.inf
+            if moment.shape != parameter.shape or not (moment.isfinite() & (moment >= least)).all():
+                raise ValueError(f"its optimiser's {name} does not fit a weight of {list(parameter.shape)}")
+            moments[name] = torch.empty_like(parameter).copy_(moment)
+        return moments
+
+
+def _settings(groups: list[dict[str, Any]]) -> list[list[Any]]:
+    """What decides the updates, less the rate, which each step sets."""
+    keys = ("params", "share", "weight_decay", "betas", "eps", "momentum")
+    return [[group.get(key) for key in keys] for group in groups]

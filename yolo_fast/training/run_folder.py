@@ -5,16 +5,18 @@ import csv
 import hashlib
 import io
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from yolo_fast import output_files
+from yolo_fast.data.dataset import SPLITS
 from yolo_fast.evaluation import plots
 from yolo_fast.evaluation.distributed import DistributedContext
 from yolo_fast.models import Network, checkpoint, sources
-from yolo_fast.models.checkpoint import Checkpoint
+from yolo_fast.models.checkpoint import Checkpoint, expect
 from yolo_fast.training.options import Options
 
 LAST, BEST, METRICS, CURVES, SAMPLES = FILES = (
@@ -26,6 +28,7 @@ LAST, BEST, METRICS, CURVES, SAMPLES = FILES = (
 )
 
 _HEADER = b"epoch,progress,seconds,learning_rate"  # how metrics.csv begins
+_DATA_OPTIONS: dict[str, Any] = {**dict.fromkeys(SPLITS, str), "labels": str | None, "fractions": bool}
 
 Origin = dict[str, str | Path | Network | None]  # the "model" and the "weights" that a command was given
 Row = dict[str, float]  # an epoch's figures
@@ -78,7 +81,7 @@ def begin(
             context.on_leader(lambda: check_free(folder, overwrite))
             yield Start(data, chosen, folder, {name: _digest(value) for name, value in origin.items()})
             return
-        last = context.on_leader(lambda: _reopen(folder, job))
+        last = context.on_leader(lambda: _reopen(folder, job, kind))
         assert last.training is not None
         stored = kind(**last.training["options"])
         for name, value in options.items():
@@ -138,10 +141,16 @@ def _check_ours(out: Path) -> None:
             raise output_files.not_ours(out / name)
 
 
-def _reopen(out: Path, job: str) -> Checkpoint:
+def _reopen(out: Path, job: str, kind: type[Options]) -> Checkpoint:
     last = checkpoint.load(out / LAST)
-    if last.training is None or last.training["job"] != job:
+    if not isinstance(last.training, dict) or last.training.get("job") != job:
         raise ValueError(f"{out / LAST} is not the last checkpoint of a {job} run")
+    try:
+        with checkpoint.reading(out / LAST):
+            _check_state(last.training, kind)
+    except ValueError as error:
+        error.add_note(f"Its weights can start a new run: --weights {out / LAST}")
+        raise
     if (out / BEST).exists():
         try:
             checkpoint.load(out / BEST)
@@ -150,6 +159,26 @@ def _reopen(out: Path, job: str) -> Checkpoint:
             raise
     _check_ours(out)
     return last
+
+
+def _check_state(state: dict[str, Any], kind: type[Options]) -> None:
+    """Raise unless a run could have saved this. The optimiser checks its own part."""
+    options = kind(**expect(state, "options", dict))
+    for key in ("data", "fingerprint"):
+        expect(state, key, str)
+    for key in (digests := expect(state, "started_from", dict | None)) or ():
+        expect(digests, key, str | None)
+    for key, value in (expect(state, "data_options", dict | None) or {}).items():
+        parts = value if key in SPLITS and isinstance(value, list) else [value]
+        if key not in _DATA_OPTIONS or not all(isinstance(part, _DATA_OPTIONS[key]) for part in parts):
+            raise ValueError(f"its data_options cannot hold {key!r:.40}: {value!r:.80}")
+    for epoch, row in enumerate(expect(state, "history", list), 1):
+        holds = all(isinstance(name, str) and type(row[name]) in (int, float) for name in row)
+        if not (holds and row["epoch"] == epoch and 0 <= row["seconds"] < math.inf and "loss" in row):
+            raise ValueError(f"row {epoch} of its history is not that epoch's figures")
+        expected = row["progress"] if options.minutes else options.progress(epoch, 0, 0)
+        if not (0 < row["progress"] <= 1 and math.isclose(row["progress"], expected)):
+            raise ValueError("its history is that of a run of another length, which cannot be changed")
 
 
 def _check_origin(out: Path, last: Checkpoint, origin: Origin) -> None:
@@ -183,7 +212,8 @@ def _would_ignore(out: Path, reason: str) -> ValueError:
 
 def write_metrics(out: Path, history: Sequence[Row]) -> None:
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(history[0])
-    writer.writerows([f"{value:.6g}" for value in row.values()] for row in history)
+    columns = dict.fromkeys([*_HEADER.decode().split(","), *(name for row in history for name in row)])
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({name: f"{value:.6g}" for name, value in row.items()} for row in history)
     output_files.write_atomically(out / METRICS, text.getvalue().encode())
