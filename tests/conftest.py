@@ -75,6 +75,7 @@ def replace_loader(monkeypatch):
             backends, "load", lambda asked, device: load(device) if asked == name else usual(asked, device)
         )
         monkeypatch.setattr(backends, "_chosen", {})
+        monkeypatch.setattr(backends, "direct", {})
         monkeypatch.setattr(first_use, "_faults", {})
 
     return replace

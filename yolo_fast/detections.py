@@ -61,7 +61,7 @@ class Options(NamedTuple):
     def check(self, boxes: int, num_classes: int) -> None:
         """Check these options for images of so many boxes and classes."""
         check_iou_threshold(self.iou_threshold)
-        if self.score_threshold != self.score_threshold:
+        if not self.score_threshold <= math.inf:
             raise ValueError("score_threshold must be a number, got nan")
         if isinstance(self.max_detections, float) or not 0 <= self.max_detections <= MAX_CANDIDATES:
             raise ValueError(

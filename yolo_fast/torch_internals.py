@@ -49,6 +49,12 @@ def is_plain(tensors: Iterable[Tensor]) -> bool:
     return True
 
 
+def interception_tests() -> tuple[Any, ...] | None:
+    """What native code needs to make the tests of ``is_plain`` (csrc/bindings/direct.h), if torch has it."""
+    tests = _dispatch_modes, _has_function_mode, _has_transforms, _is_tracing
+    return (tests, _profiler, "_is_profiler_enabled", Tensor.is_neg) if _sees_interception else None
+
+
 _forward_ad = torch.autograd.forward_ad
 _transform_stack = _find("_C._functorch.get_interpreter_stack")
 

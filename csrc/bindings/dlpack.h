@@ -104,10 +104,7 @@ class Result {
 
   const Tensor& tensor() const { return header_->tensor; }
 
-  Result& shorten(int64_t length) {
-    header_->tensor.size[0] = length;
-    return *this;
-  }
+  void shorten(int64_t length) { header_->tensor.size[0] = length; }
 
   pybind11::object to_python() {
     auto& [owned, tensor] = *header_.release();

@@ -1,5 +1,6 @@
 // One set of bindings, linked into a module for each instruction set and into the CUDA module.
 #include "bindings/casters.h"
+#include "bindings/direct.h"
 #include "bindings/loss.h"
 #include "bindings/masks.h"
 #include "bindings/nms.h"
@@ -11,4 +12,5 @@ PYBIND11_MODULE(kernels, module) {
   yf::bind_loss(module);
   yf::bind_masks(module);
   yf::nms::bind(module);
+  yf::nms::direct::bind(module);
 }

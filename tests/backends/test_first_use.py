@@ -48,6 +48,7 @@ def raising(error):
 @pytest.fixture(autouse=True)
 def afresh(monkeypatch):
     monkeypatch.setattr(backends, "_chosen", {})
+    monkeypatch.setattr(backends, "direct", {})
     monkeypatch.setattr(first_use, "_faults", {})
     backends._warn_once.cache_clear()
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from yolo_fast import ops, sample_calls, torch_internals
+from yolo_fast import backends, ops, sample_calls, torch_internals
 
 PRIVATE_TESTS = [
     "_C._len_torch_dispatch_stack",
@@ -45,6 +45,7 @@ def test_every_op_shows_in_a_profile(name):
 def test_without_a_private_test_no_call_is_plain(monkeypatch, name):
     assert torch_internals.is_plain([torch.ones(1)])
     assert not without(monkeypatch, name).is_plain([torch.ones(1)])
+    assert without(monkeypatch, name).interception_tests() is None
 
 
 def test_without_the_profilers_flag_a_profiler_is_assumed(monkeypatch):
@@ -55,6 +56,7 @@ def test_without_the_profilers_flag_a_profiler_is_assumed(monkeypatch):
 def test_the_registered_ops_give_the_same_results(monkeypatch):
     expected = call_every_op("cpu")
     monkeypatch.setattr(torch_internals, "_sees_interception", False)
+    monkeypatch.setattr(backends, "direct", {})
     torch.testing.assert_close(call_every_op("cpu"), expected, rtol=0, atol=0)
 
 

@@ -162,3 +162,18 @@ def test_detect(name, dynamo):
         expected = function(*inputs(batch))
         assert expected[4].all()
         torch.testing.assert_close(run(*inputs(batch)), expected, rtol=1e-4, atol=1e-3)
+
+
+@exporters
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda boxes, scores: [ops.nms_rotated(boxes, scores, 0.5)],
+        lambda boxes, scores: ops.multiclass_nms(boxes[None], scores[None, :, None], overlap="probiou"),
+        lambda boxes, scores: ops.soft_nms(boxes[:, :4], scores),
+    ],
+    ids=["nms_rotated", "probiou", "soft_nms"],
+)
+def test_what_onnx_has_no_operator_for_is_refused(function, dynamo):
+    with pytest.raises((ValueError, torch.onnx.OnnxExporterError), match="cannot be exported to ONNX"):
+        exported(function, [torch.rand(9, 5), torch.rand(9)], dynamo)

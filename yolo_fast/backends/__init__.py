@@ -6,6 +6,7 @@ and ``options``, the names of any choices that take another kernel, such as an o
 
 import functools
 import warnings
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,10 @@ DEFAULTS = {"cpu": ["cpu"], "cuda": ["triton"] if torch.version.hip else ["cuda"
 
 _MAX_CHOSEN = 1024  # a program may make a new head at every step
 _chosen: dict[tuple[Any, ...], Kernels | None] = {}  # None is the reference
+
+# The CPU's direct calls, for each ``backend=`` that has chosen its kernels before. An NMS op tries them
+# first, unless Dynamo traces it, and goes its usual way if they give None.
+direct: dict[str | None, ModuleType | None] = {}
 
 
 class _Choice(NamedTuple):
@@ -127,6 +132,8 @@ def _choose(
     if len(_chosen) >= _MAX_CHOSEN:
         _chosen.clear()
     _chosen[backend, device, op, spec, options] = found
+    if type(found) is native.CpuKernels and backend not in direct:
+        direct[backend] = found.direct_calls()
     return found
 
 

@@ -12,7 +12,7 @@ import torch
 
 from yolo_fast.backends import sources
 from yolo_fast.backends.base import Kernels, Unavailable
-from yolo_fast.torch_internals import current_device, current_stream
+from yolo_fast.torch_internals import current_device, current_stream, interception_tests
 
 MODULES = Path(__file__).parents[1] / "_native"
 
@@ -63,6 +63,10 @@ def load(variant: str) -> ModuleType:
     return module
 
 
+def _thread_count() -> int:
+    return 1 if _forked or ONE_THREAD.get() else torch.get_num_threads()
+
+
 class CpuKernels(Kernels):
     name = "cpu"
 
@@ -70,9 +74,14 @@ class CpuKernels(Kernels):
         self.module = module
 
     def run(self, kernel: str, *arguments: Any) -> Any:
-        return getattr(self.module, kernel)(
-            1 if _forked or ONE_THREAD.get() else torch.get_num_threads(), *arguments
-        )
+        return getattr(self.module, kernel)(_thread_count(), *arguments)
+
+    def direct_calls(self) -> ModuleType | None:
+        """The module's direct calls (csrc/bindings/direct.h), made ready, if this torch allows them."""
+        if (tests := interception_tests()) is None:
+            return None
+        self.module.direct.set_hooks(*tests, _thread_count)
+        return self.module.direct
 
 
 class CudaKernels(Kernels):

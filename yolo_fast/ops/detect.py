@@ -13,7 +13,17 @@ from yolo_fast.geometry import Prediction, Shape, as_tensors, check_image_size
 from yolo_fast.heads import Head, YOLOv1, check_head
 from yolo_fast.ops import onnx_export
 from yolo_fast.ops.library import check_tensors, define_without_gradient, profiled
-from yolo_fast.ops.multiclass_nms import allocate, from_op_arguments, pack, schema, suppress, to_op_arguments
+from yolo_fast.ops.multiclass_nms import (
+    CPU,
+    allocate,
+    fake_detections,
+    from_op_arguments,
+    pack,
+    read_constant_options,
+    schema,
+    suppress,
+    to_op_arguments,
+)
 from yolo_fast.ops.plan import Plan, head_of
 from yolo_fast.reference.detect import candidates
 from yolo_fast.torch_internals import is_plain
@@ -36,7 +46,17 @@ def detect(
     """
     check_head(head)
     tensors = as_tensors(pred)
-    chosen, plain = read_options(options), is_plain(tensors)
+    plain = is_plain(tensors)
+    if plain and (direct := backends.direct.get(backend)) and tensors[0].is_cpu:
+        try:
+            size = None if image_size is None else check_image_size(image_size)
+            arguments = _direct_arguments(head.spec, tuple([x.shape for x in tensors]), size, **options)
+        except (TypeError, ValueError):
+            pass  # the usual way takes this call, or says why not
+        else:
+            if found := direct.detect(tensors, *arguments):
+                return Detections._make(found)
+    chosen = read_options(options)
     if not plain and onnx_export.is_exporting():
         boxes, scores = candidates(tensors, head, image_size, chosen.multi_label)
         chosen.check_for_head(*scores.shape[1:])
@@ -58,6 +78,24 @@ def detect(
 def _plan(spec: str, shapes: tuple[Shape, ...], image_size: Shape | None, device: torch.device) -> Plan:
     head = head_of(spec)
     return Plan(head, head.geometry_of(shapes, image_size), device)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _direct_arguments(
+    spec: str, shapes: tuple[Shape, ...], image_size: Shape | None, /, **options: Any
+) -> tuple[Any, ...]:
+    if not backends.supports("cpu", "detect", spec):
+        raise TypeError("a direct call takes only built-in heads")
+    chosen, plan = read_constant_options(options), _plan(spec, shapes, image_size, CPU)
+    head, geometry = plan.head, plan.geometry
+    chosen.check_for_head(geometry.boxes, head.num_classes)
+    chosen.rule(head.box_columns)
+    return (
+        plan,
+        pack(chosen, head.num_classes, CPU, geometry.image_size),
+        chosen.max_detections,
+        head.box_columns,
+    )
 
 
 def _run(
@@ -86,10 +124,7 @@ def _detect(pred: Sequence[Tensor], spec: str, image_size: Shape | None, *argume
 
 
 def _fake(pred: Sequence[Tensor], spec: str, image_size: Shape | None, *arguments: Any) -> tuple[Tensor, ...]:
-    options, _ = from_op_arguments(arguments)
-    return tuple(
-        allocate(pred[0].shape[0], options.max_detections, head_of(spec).box_columns, pred[0].device)
-    )
+    return fake_detections(pred[0], head_of(spec).box_columns, arguments)
 
 
 _op = define_without_gradient(schema("detect(Tensor[] pred, str head, SymInt[]? image_size"), _detect, _fake)

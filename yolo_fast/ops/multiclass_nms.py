@@ -1,11 +1,14 @@
 """``multiclass_nms``: a batch's score filter and NMS in one call."""
 
+import functools
 import warnings
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from yolo_fast import backends, reference
 from yolo_fast.detections import Detections, Options, check_batch, documents_options, read_options
@@ -18,6 +21,8 @@ from yolo_fast.torch_internals import is_plain
 # Saved programs call the ops by position, with `backend` after this many options. The rest have defaults.
 _BEFORE_BACKEND = Options._fields.index("overlap")
 
+CPU = torch.device("cpu")
+
 
 @documents_options
 def multiclass_nms(
@@ -29,6 +34,14 @@ def multiclass_nms(
     descending score, with ties to the lower box and then the lower class. Any strides are read in place, and
     nothing waits for a GPU.
     """
+    if direct := not is_dynamo_compiling() and backends.direct.get(backend):
+        try:
+            packed, limit = _direct_arguments(**options)
+        except (TypeError, ValueError):
+            pass  # the usual way takes these options, or says why not
+        else:
+            if tensors := direct.multiclass_nms(boxes, scores, packed, limit):
+                return Detections._make(tensors)
     chosen = read_options(options)
     check_batch(boxes, scores, chosen)
     rule, plain = chosen.rule(boxes.shape[2]), is_plain((boxes, scores))
@@ -43,6 +56,21 @@ def multiclass_nms(
     if chosen.score_threshold > 1 and scores.is_cpu and not found.counts.any():
         _warn_if_probabilities(scores.detach(), chosen.score_threshold)
     return found
+
+
+def read_constant_options(keywords: dict[str, Any]) -> Options:
+    """``read_options`` for a result that is kept, which a tensor or a list as an option could outdate."""
+    if not all(isinstance(value, Real | str | None) for value in keywords.values()):
+        raise TypeError("a direct call takes only numbers and strings as options")
+    return read_options(keywords)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _direct_arguments(**options: Any) -> tuple[tuple[Any, ...], int]:
+    chosen = read_constant_options(options)
+    chosen.check_for_head(0, 1)  # a threshold above 1 may need a warning
+    chosen.rule(4 if chosen.overlap == "diou" else 5)
+    return pack(chosen, 1, CPU), chosen.max_detections
 
 
 def _warn_if_probabilities(scores: Tensor, threshold: float) -> None:
@@ -132,9 +160,15 @@ def _multiclass_nms(boxes: Tensor, scores: Tensor, *arguments: Any) -> Detection
     return suppress(boxes, scores, options, backend)
 
 
-def _fake(boxes: Tensor, scores: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+def fake_detections(first: Tensor, columns: int, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
+    if columns == 5:
+        onnx_export.refuse()
     options, _ = from_op_arguments(arguments)
-    return tuple(allocate(scores.shape[0], options.max_detections, boxes.shape[2], scores.device))
+    return tuple(allocate(first.shape[0], options.max_detections, columns, first.device))
+
+
+def _fake(boxes: Tensor, scores: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    return fake_detections(scores, boxes.shape[2], arguments)
 
 
 _op = define_without_gradient(schema("multiclass_nms(Tensor boxes, Tensor scores"), _multiclass_nms, _fake)

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from yolo_fast import backends, reference
 from yolo_fast.detections import check_list
@@ -17,6 +18,9 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, *, backend: str | N
     lower index and NaN last. A box is suppressed if a kept one has an IoU with it strictly above
     ``iou_threshold``. On a GPU the call waits for the length of its result.
     """
+    direct = not is_dynamo_compiling() and backends.direct.get(backend)
+    if direct and (kept := direct.nms(boxes, scores, None, iou_threshold)) is not None:
+        return kept
     check_list(boxes, scores, None, iou_threshold)
     device, plain = boxes.device, is_plain((boxes, scores))
     if not plain and onnx_export.is_exporting():
@@ -36,6 +40,9 @@ def batched_nms(
 
     The numbers are compared as they are, so any values will do and no coordinate is shifted or rounded.
     """
+    direct = not is_dynamo_compiling() and backends.direct.get(backend)
+    if direct and idxs is not None and (kept := direct.nms(boxes, scores, idxs, iou_threshold)) is not None:
+        return kept
     check_list(boxes, scores, idxs, iou_threshold)
     device, plain = boxes.device, is_plain((boxes, scores, idxs))
     if not plain and onnx_export.is_exporting():

@@ -2,9 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from yolo_fast import backends, reference
 from yolo_fast.detections import check_list, check_overlap
+from yolo_fast.ops import onnx_export
 from yolo_fast.ops.library import check_tensors, define_without_gradient, profiled
 from yolo_fast.ops.nms import as_groups, fake_indices, is_double, is_plain_list
 from yolo_fast.reference.nms import fast_nms_rotated as fast_nms_twin
@@ -49,8 +51,15 @@ def _call(
     greedy: bool,
     backend: str | None,
 ) -> Tensor:
+    direct = not is_dynamo_compiling() and backends.direct.get(backend)
+    if (
+        direct
+        and (kept := direct.nms_rotated(boxes, scores, idxs, iou_threshold, overlap, greedy)) is not None
+    ):
+        return kept
     check_list(boxes, scores, idxs, iou_threshold, columns=5)
     check_overlap(overlap, 5)
+    onnx_export.refuse()
     if backends.runs_reference(
         backend, boxes.device, is_double(boxes, scores), "nms_rotated", None, (overlap,)
     ):
@@ -92,9 +101,14 @@ def _keep(
     )
 
 
+def _fake(boxes: Tensor, *_: object) -> Tensor:
+    onnx_export.refuse()
+    return fake_indices(boxes)
+
+
 _op = define_without_gradient(
     "nms_rotated(Tensor boxes, Tensor scores, float iou_threshold, Tensor? idxs=None, "
     'str overlap="iou", bool greedy=True, str? backend=None) -> Tensor',
     _nms_rotated,
-    fake_indices,
+    _fake,
 )

@@ -24,6 +24,18 @@ def is_exporting() -> bool:
     return (torch.compiler.is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
 
 
+def refuse(what: str = "NMS of rotated boxes") -> None:
+    """Raise if ``torch.onnx.export`` is tracing.
+
+    An op's fake must call it too: the exporter tries again with Dynamo, which hides it from ``is_exporting``.
+    """
+    if is_exporting():
+        raise ValueError(
+            f"{what} cannot be exported to ONNX, which has no operator for it: "
+            "export the model without it, and call it on the model's outputs"
+        )
+
+
 def nms(boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: float) -> Tensor:
     """``nms``, or with ``idxs`` ``batched_nms``, which takes memory for every pair of a box and a group."""
     scores = scores.detach().float()
@@ -44,8 +56,9 @@ def multiclass_nms(
     boxes: Tensor, scores: Tensor, options: Options, image_size: Sequence[int] = (1, 1)
 ) -> Detections:
     """``multiclass_nms``, for any batch size. A NaN score passes no threshold."""
-    if "rotated" in options.rule(boxes.shape[2]):
-        raise ValueError("NMS of rotated boxes cannot be exported to ONNX")
+    if boxes.shape[2] == 5:
+        refuse()
+    options.rule(4)
     boxes, scores, limit = boxes.detach().float(), scores.detach().float(), options.max_detections
     every_class = torch.arange(scores.shape[2], device=scores.device)
     scores = scores.masked_fill(~(scores > options.score_threshold), -math.inf)

@@ -2,9 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from yolo_fast import backends, reference
 from yolo_fast.detections import check_list, check_soft
+from yolo_fast.ops import onnx_export
 from yolo_fast.ops.library import check_tensors, define_without_gradient, profiled
 from yolo_fast.ops.nms import as_groups, fake_indices, is_double, is_plain_list
 
@@ -28,8 +30,14 @@ def soft_nms(
     A box is dropped if its score is NaN or below ``score_threshold``. On a GPU the call waits for the length
     of its result.
     """
+    direct = not is_dynamo_compiling() and backends.direct.get(backend)
+    if direct and (
+        kept := direct.soft_nms(boxes, scores, idxs, iou_threshold, method, sigma, score_threshold)
+    ):
+        return kept
     check_list(boxes, scores, idxs, iou_threshold)
     check_soft(method, sigma, score_threshold)
+    onnx_export.refuse("soft_nms")
     if backends.runs_reference(backend, boxes.device, is_double(boxes, scores), "soft_nms"):
         with profiled("soft_nms"):
             return reference.soft_nms(
@@ -80,6 +88,7 @@ def _keep(
 
 
 def _fake(boxes: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    onnx_export.refuse("soft_nms")
     keep = fake_indices(boxes)
     return keep, keep.new_empty(keep.shape, dtype=torch.float32)
 
