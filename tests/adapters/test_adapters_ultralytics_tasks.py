@@ -9,6 +9,7 @@ from yolo_fast.adapters.ultralytics import criterion, masks, non_max_suppression
 from yolo_fast.adapters.ultralytics.criteria import take_over
 from yolo_fast.adapters.ultralytics.mask_iou import CheckedMaskIou
 from yolo_fast.adapters.ultralytics.report import Report
+from yolo_fast.adapters.ultralytics.ties import our_ties
 
 stock_ops = pytest.importorskip("ultralytics.utils.ops")
 stock_nms = pytest.importorskip("ultralytics.utils.nms")
@@ -58,6 +59,28 @@ def test_loss_equals_ultralytics(name, limits):
     )
     for boxes in (0, 1, 6):
         assert_same(ours, theirs, *task(name, boxes, seed=boxes)[1:])
+
+
+def test_a_crowded_batch_whose_mask_candidates_tie_stays_with_the_kernels():
+    head = YOLOv8Seg.yolo26(num_classes=80)
+    model, preds, batch = ultralytics_task(head, 2, (256, 256), 200, is_26=True)
+    ours, theirs = criterion(model), model.init_criterion()
+    losses, tied = ours(preds, batch)[0], theirs(preds, batch)[0]
+    assert ours._checked_loss.covered
+    assert not losses.allclose(tied, rtol=1e-3)
+    with our_ties(theirs.assigner):
+        torch.testing.assert_close(losses, theirs(preds, batch)[0], rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("k", [1, 7, 40])
+def test_the_comparisons_top_k_takes_what_a_stable_sort_does(k, largest):
+    values = torch.randint(5, (6, 40, 3), generator=torch.Generator().manual_seed(k)).float()
+    with our_ties(task("segment")[0].init_criterion().assigner):
+        found = torch.topk(values, k, dim=1, largest=largest)
+    expected = values.sort(dim=1, descending=largest, stable=True)
+    assert torch.equal(found.values, expected.values[:, :k])
+    assert torch.equal(found.indices.sort(1).values, expected.indices[:, :k].sort(1).values)
 
 
 @pytest.mark.parametrize("name", ["segment 26", "pose 26"])

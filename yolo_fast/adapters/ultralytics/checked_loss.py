@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from yolo_fast.adapters.fallback import missing_kernel
-from yolo_fast.adapters.patching import replaced_attribute
 from yolo_fast.adapters.ultralytics.changes import Snapshot
 from yolo_fast.adapters.ultralytics.report import NotCovered, Report
 from yolo_fast.adapters.ultralytics.tasks import TASKS
 from yolo_fast.adapters.ultralytics.tasks.detect import Batch
+from yolo_fast.adapters.ultralytics.ties import our_ties
 
 ATTRIBUTE = "_checked_loss"  # under which a criterion holds its CheckedLoss
 
@@ -109,19 +109,8 @@ class CheckedLoss:
         self._compared = True
 
     def _expected(self, criterion: Any, preds: Batch, batch: Batch) -> tuple[Tensor, Any]:
-        """The stock loss in float32, and without the points that its top k takes by a tie at a metric of 0.
-
-        Which those are is up to ``torch.topk``, and in the mask and keypoint terms each counts in full.
-        """
-        select = criterion.assigner.select_topk_candidates
-
-        def select_positive(metrics: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            return select(metrics, *args, **kwargs) * (metrics > 0)
-
-        with (
-            replaced_attribute(criterion.assigner, "select_topk_candidates", select_positive),
-            torch.autocast(preds["scores"].device.type, enabled=False),
-        ):
+        """The stock loss in float32, with ties broken as ours are."""
+        with our_ties(criterion.assigner), torch.autocast(preds["scores"].device.type, enabled=False):
             return self.stock.loss(criterion, preds, batch)
 
 
