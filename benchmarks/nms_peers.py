@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from harness.cases import need
 
+from yolo_fast.inference.runtimes import openvino_core
+
 PREDICT = {"score_threshold": 0.25, "iou_threshold": 0.45, "max_detections": 300, "multi_label": False}
 VALIDATE = {"score_threshold": 0.001, "iou_threshold": 0.7, "max_detections": 300, "multi_label": True}
 
@@ -96,7 +98,7 @@ def _openvino(boxes, scores, score_threshold, iou_threshold, limit):
         *parameters, *map(opset.constant, constants), sort_result_descending=False
     )
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    model = openvino.Core().compile_model(openvino.Model([node.output(0)], parameters), "CPU", settings)
+    model = openvino_core().compile_model(openvino.Model([node.output(0)], parameters), "CPU", settings)
     request = model.create_infer_request()
     for number, x in enumerate(inputs):
         request.set_input_tensor(number, openvino.Tensor(x))

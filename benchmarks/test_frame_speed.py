@@ -14,7 +14,7 @@ from PIL import Image
 from yolo_fast import models, training
 from yolo_fast.data.fitting import stack
 from yolo_fast.geometry import as_tensors
-from yolo_fast.inference.runtimes import Runtime, import_runtime
+from yolo_fast.inference.runtimes import Runtime, openvino_core
 
 FASTEST = "Yolo-Fastest"
 BARE, PLAIN, OPENCV = f"{FLOOR}: the bare network in OpenVINO", "plain PyTorch and Pillow", "OpenCV 4"
@@ -47,7 +47,7 @@ def plain_frame(detector, frame, **options):
 
 def bare_network(network, images):
     """A call of the network alone on an input that is in place, with OpenVINO's own settings for latency."""
-    graph, core = io.BytesIO(), import_runtime("openvino").Core()
+    graph, core = io.BytesIO(), openvino_core()
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(network, (images,), graph, dynamo=False)
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}

@@ -118,6 +118,25 @@ def test_openvino_is_imported_without_its_telemetry(tmp_path):
     assert [subprocess.run([sys.executable, "-c", x], env=environment).returncode for x in programs] == [7, 0]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="sends itself a signal")
+def test_ctrl_c_still_works_after_runtimes_are_freed_in_the_order_of_their_making(runtime):
+    program = f"""
+import gc, signal, torch
+from runs import tiny
+from yolo_fast.inference.runtimes import Runtime
+
+made = [Runtime(tiny().eval(), {runtime!r}) for _ in range(2)]
+[each(torch.zeros(1, 3, 48, 48, dtype=torch.uint8)) for each in made]
+while made:
+    del made[0]
+    gc.collect()
+signal.signal(signal.SIGINT, lambda *_: print("caught"))
+signal.raise_signal(signal.SIGINT)
+"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"caught\n"
+
+
 def test_every_form_of_an_image_gives_the_same(best, shapes, tmp_path):
     detector, array = training.load_detector(best), pictures(shapes, 1)[0]
     Image.fromarray(array).save(tmp_path / "a.png")

@@ -1,5 +1,6 @@
 """Running a network in the fastest runtime that is installed: OpenVINO, onnxruntime or torch."""
 
+import functools
 import importlib.util
 import io
 import os
@@ -126,6 +127,16 @@ def import_runtime(name: str) -> ModuleType:
         del sys.modules["openvino_telemetry"]
 
 
+@functools.cache
+def openvino_core() -> Any:
+    """The process's one ``openvino.Core``.
+
+    On Linux each Core installs a signal stack, and puts the previous one back when it is freed. Two that are
+    freed out of order leave a stack that is gone, and the next signal, such as Ctrl-C, kills the process.
+    """
+    return import_runtime("openvino").Core()
+
+
 def to_onnx(network: Network, size: Sequence[int]) -> bytes:
     """The network alone, for one uint8 image ``[1, H, W, 3]``. Scaling it there saves a pass."""
     graph, image = io.BytesIO(), torch.zeros(1, *size, 3, dtype=torch.uint8)
@@ -185,7 +196,7 @@ def _in_onnxruntime(graph: bytes, precision: str) -> Session:
 
 
 def _in_openvino(graph: bytes, precision: str) -> Session:
-    core = import_runtime("openvino").Core()
+    core = openvino_core()
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}[precision],
