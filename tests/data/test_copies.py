@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from exports import ROW, coco, pairs, photo, text, yolo
+from data_files import ROW, coco, pairs, photo, text, yolo
 from label_files import scenes, write
 from PIL import Image
 from runs import tiny, train

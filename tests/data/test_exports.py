@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 
 import pytest
-from exports import BOX, EXPORTS
+from data_files import BOX
+from exports import EXPORTS
 
 from yolo_fast.data import load_dataset
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from exports import ROW, photo, text
+from data_files import ROW, photo, text
 from PIL import Image
 
 from yolo_fast.data import DataError, load_dataset, read_image

@@ -1,7 +1,7 @@
 """Class names, and the forms of boxes that labelling tools write."""
 
 import pytest
-from exports import BOX, ROW, coco, pairs, photo, text, yolo
+from data_files import BOX, ROW, coco, pairs, photo, text, yolo
 from label_files import voc_text
 
 from yolo_fast.data import DataError, load_dataset

@@ -6,8 +6,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+from data_files import BOX, coco, listing, pairs, photo, text, yolo
 from doc_examples import run_examples
-from exports import BOX, coco, listing, pairs, photo, text, yolo
 
 from yolo_fast.data import DataError, files, load_dataset
 

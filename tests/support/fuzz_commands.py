@@ -18,7 +18,8 @@ import darknet_files
 import numpy as np
 import pytest
 import torch
-from exports import EXPORTS, photo
+from data_files import photo
+from exports import EXPORTS
 from label_files import put
 from runs import fail_at, tiny, train
 from videos import write_video

@@ -1,5 +1,6 @@
 """Models and inputs for the adapters' tests and benchmarks."""
 
+import inspect
 import json
 from importlib import import_module
 from types import SimpleNamespace
@@ -258,3 +259,7 @@ def torchvision_model(name, size, classes=4):
             if isinstance(module, torch.nn.Conv2d):
                 torch.nn.init.kaiming_normal_(module.weight)
     return model.eval().requires_grad_(False)
+
+
+def signature(function):
+    return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
