@@ -102,12 +102,16 @@ def test_a_module_that_was_not_built_is_named():
         native.load("riscv")
 
 
-def test_a_stale_build_raises_with_the_command(monkeypatch):
+def test_a_stale_build_raises_with_the_command(monkeypatch, run):
     if not sources.CSRC.exists():
         pytest.skip("needs a checkout")
     monkeypatch.setattr(sources, "source_hash", lambda: "edited")
     with pytest.raises(RuntimeError, match="Rebuild them: pip install -e"):
         native.load.__wrapped__(native.instruction_sets()[-1])
+    monkeypatch.setattr(backends, "load", lambda *_: native.load.__wrapped__(native.instruction_sets()[-1]))
+    status, _, errors = run("check")
+    assert status == 1
+    assert "error: yolo_fast's kernels were built from other sources" in errors
 
 
 def test_importing_loads_nothing_heavy():

@@ -40,6 +40,10 @@ def instruction_sets() -> list[str]:
     return names[: names.index(best) + 1 if best in names else 1]
 
 
+class StaleBuild(RuntimeError):
+    """A checkout's sources have changed since its modules were built. No backend stands in for them."""
+
+
 def build_log(variant: str) -> str | None:
     """What setup.py left in place of a module that it did not build."""
     path = MODULES / variant / sources.BUILD_LOG
@@ -56,7 +60,7 @@ def load(variant: str) -> ModuleType:
     except ImportError as error:
         raise Unavailable(f"the {variant} module does not load: {error}") from error
     if (sources.CSRC / "platform").exists() and module.source_hash != sources.source_hash():
-        raise RuntimeError(
+        raise StaleBuild(
             f"yolo_fast's kernels were built from other sources than those in {sources.CSRC}. "
             f"Rebuild them: pip install -e {sources.CSRC.parent}"
         )

@@ -5,7 +5,9 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from yolo_fast import backends, training
+from yolo_fast import training
+from yolo_fast.backends import Unavailable
+from yolo_fast.backends.native import StaleBuild
 from yolo_fast.cli.commands import tell
 from yolo_fast.cli.parser import make_parser
 from yolo_fast.extras import MissingExtra
@@ -21,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
             return command(**arguments) or 0
-    except (ValueError, OSError, MissingExtra, backends.Unavailable, training.Diverged) as error:
+    except (ValueError, OSError, MissingExtra, Unavailable, StaleBuild, training.Diverged) as error:
         tell(f"error: {error}", *getattr(error, "__notes__", []))
         return 1
     except KeyboardInterrupt as error:

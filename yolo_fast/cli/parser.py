@@ -177,5 +177,7 @@ def _add_detector(parser: argparse.ArgumentParser, nms: dict[str, Any]) -> None:
             help=f"default {nms[name]}",
         )
     parser.add_argument(
-        "--overlap", choices=["iou", "diou"], help="of NMS (default: the model's); eval takes diou at 0.45"
+        "--overlap",
+        choices=["iou", "diou"],
+        help="of NMS (default: the model's). With diou, eval's threshold is 0.45",
     )
