@@ -21,7 +21,7 @@ from yolo_fast import __version__, training
 from yolo_fast.cli import main
 from yolo_fast.data import load_dataset
 
-EXTRAS = ["matplotlib", "torchvision", "yaml", "faster_coco_eval", "av", "onnx", "onnxruntime", "openvino"]
+EXTRAS = ["matplotlib", "torchvision", "faster_coco_eval", "av", "onnx", "onnxruntime", "openvino"]
 
 
 def test_the_demo_runs_without_the_train_extra(tmp_path):
@@ -222,11 +222,13 @@ def test_anchors_reports_and_plots(run, tmp_path):
         ("eval BEST DATA --names NAMES", "has 3 classes, but 2 names"),
         ("detect BEST absent.jpg --out out", "absent.jpg: no such file"),
         ("detect BEST DATA/val --out out --iou-threshold 2", "iou_threshold"),
+        ("detect ONNX DATA/val --out out", "m.onnx is an exported model"),
         ("anchors DATA -k 0", "k must be"),
     ],
 )
 def test_bad_input_gets_a_message_and_writes_no_file(run, shapes, best, tmp_path, command, message):
     paths = {"DATA": shapes.path, "BEST": best, "NAMES": put(best.with_name("two.names"), "a\nb")}
+    paths["ONNX"] = put(best.with_name("m.onnx"), "graph")
     words = [re.sub("|".join(paths), lambda word: str(paths[word[0]]), word) for word in command.split()]
     status, _, errors = run(*words)
     assert status == 1

@@ -10,8 +10,7 @@ import pytest
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux")
 @pytest.mark.parametrize("kind", fuzz_commands.CASES)
 def test_a_result_or_a_message_within_caps_on_time_and_memory(kind):
-    for module in ("av", "yaml"):
-        pytest.importorskip(module)
+    pytest.importorskip("av")
     printed = subprocess.check_output(
         [sys.executable, fuzz_commands.__file__, kind, "50"], text=True, timeout=600
     )

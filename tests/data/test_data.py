@@ -3,7 +3,6 @@
 import json
 import random
 import re
-import sys
 import tracemalloc
 
 import numpy as np
@@ -25,7 +24,6 @@ from PIL import Image, ImageOps
 
 from yolo_fast.data import DataError, files, load_dataset, read_image
 from yolo_fast.data.batches import BatchSpec, Scenes
-from yolo_fast.extras import MissingExtra
 
 SCENES = scenes()
 STEMS = list(SCENES)
@@ -50,8 +48,6 @@ def objects_of(dataset):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_the_same_boxes(tmp_path, layout):
-    if LAYOUTS[layout][2] and layout.startswith("yolo"):
-        pytest.importorskip("yaml")
     dataset = load_dataset(write(tmp_path, layout, SPLIT))
     assert contents(dataset) == SPLIT
     assert (dataset.names, dataset.notes, dataset.made_validation) == (NAMES, {}, False)
@@ -77,14 +73,12 @@ def test_a_class_folder_named_train_is_no_split(tmp_path):
 
 
 def test_the_path_may_be_the_yaml_or_a_json(tmp_path):
-    pytest.importorskip("yaml")
     assert contents(load_dataset(write(tmp_path / "y", "yolo yaml", SPLIT) / "data.yaml")) == SPLIT
     root = write(tmp_path / "c", "coco tree", SPLIT)
     assert contents(load_dataset(root / "annotations/instances_val2017.json")) == {"val": SPLIT["val"]}
 
 
 def test_yaml_with_lists_a_stale_path_and_keypoints(tmp_path):
-    pytest.importorskip("yaml")
     root = write(tmp_path, "yolo yaml", SPLIT)
     put(root / "train.txt", "".join(f"C:\\me\\images\\train\\{stem}.jpg\r\n" for stem in SPLIT["train"]))
     put(root / "labels/val/im5.txt", "0 0.5 0.5 0.5 0.5 0.1 0.1 0.9 0.9")
@@ -94,12 +88,6 @@ def test_yaml_with_lists_a_stale_path_and_keypoints(tmp_path):
     assert dataset.names == ["cat", "no", "007"]
     assert {split: len(samples) for split, samples in dataset.splits.items()} == {"train": 5, "val": 3}
     assert contents(dataset)["val"]["im5"] == CAT
-
-
-def test_a_missing_extra_is_named_with_its_command(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "yaml", None)
-    with pytest.raises(MissingExtra, match=r'data.yaml needs.*pip install "yolo_fast\[train\]"'):
-        load_dataset(write(tmp_path, "yolo yaml", SPLIT))
 
 
 PART = f"<part><name>head</name>{bndbox([1, 2, 3, 4])}</part>"
@@ -301,7 +289,6 @@ def mutate(text, chance):
 @pytest.mark.parametrize("name", SEEDS)
 def test_damaged_label_files_load_soundly_or_name_the_cause(tmp_path, name):
     if name == "data.yaml":
-        pytest.importorskip("yaml")
         put(tmp_path / "a.txt", SEEDS["a.txt"])
     chance, loaded = random.Random(0), 0
     for _ in range(150):
@@ -336,7 +323,6 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" fo
     ids=["entities", "deep xml", "huge class", "deep json", "aliases", "huge key", "deep yaml"],
 )
 def test_small_files_cannot_take_much_memory(tmp_path, name, text):
-    pytest.importorskip("yaml")
     tracemalloc.start()
     try:
         with pytest.raises(DataError, match=name):

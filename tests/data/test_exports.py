@@ -12,7 +12,6 @@ from yolo_fast.data import load_dataset
 
 @pytest.mark.parametrize("name", EXPORTS)
 def test_an_export_gives_its_own_splits_and_lists_the_other_images(name, tmp_path, monkeypatch):
-    pytest.importorskip("yaml")
     monkeypatch.chdir(tmp_path)
     expected = EXPORTS[name]()
     dataset = load_dataset(tmp_path)

@@ -114,7 +114,6 @@ def test_a_blank_line_before_a_name_is_a_doubt(names, line):
     ("file", "content"), [("data.yaml", "names: [crane, dog, crane]"), ("classes.txt", "crane\ndog\ncrane")]
 )
 def test_classes_of_one_name_stay_apart(file, content):
-    pytest.importorskip("yaml")
     yolo(row="2 .5 .5 .5 .5"), text(file, content)
     dataset = load_dataset(".")
     assert (dataset.names, dataset.split("all")[0].labels.tolist()) == (["crane", "dog", "crane (2)"], [2])
@@ -125,7 +124,6 @@ def test_classes_of_one_name_stay_apart(file, content):
     [("data.yaml", "nc: 3\nnames: [cat dog, bird]"), ("a.data", "classes=3\nnames=a.names")],
 )
 def test_fewer_names_than_classes_are_a_doubt(file, content):
-    pytest.importorskip("yaml")
     yolo(), text(file, content), text("a.names", "cat dog\nbird")
     with pytest.raises(DataError, match="states 3 classes, but names 2"):
         load_dataset(".")

@@ -12,7 +12,6 @@ from doc_examples import run_examples
 from yolo_fast.data import DataError, files, load_dataset
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
-pytest.importorskip("yaml")
 
 
 def splits(path=".", **options):

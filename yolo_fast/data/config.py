@@ -5,12 +5,13 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+import yaml
+
 from yolo_fast.data import files as disk
 from yolo_fast.data import words
 from yolo_fast.data.dataset import SPLITS, DataError
 from yolo_fast.data.labels import distinct, number
 from yolo_fast.data.survey import best
-from yolo_fast.extras import require
 
 SUFFIXES = (".yaml", ".yml", ".data")
 MAX_CLASSES = 100_000
@@ -96,7 +97,6 @@ def _settings(path: Path) -> dict[str, object]:
             for key, _, value in pairs
             if key.strip().isalpha() and value.strip()
         }
-    yaml = require("yaml", f"reading {path.name}")
     try:
         # BaseLoader builds only strings, lists and dicts, so classes named "no" or "007" stay as written.
         settings = yaml.load(text, yaml.BaseLoader)

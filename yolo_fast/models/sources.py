@@ -30,6 +30,8 @@ def load_weighted(
             raise ValueError(
                 f"{model} is neither a file nor one of the networks {', '.join(models.NETWORKS)}"
             )
+        if Path(model).suffix.lower() == ".onnx":
+            raise ValueError(f"{model} is an exported model, for other programs: give its checkpoint or .cfg")
         if not is_cfg(model):
             if weights is not None:
                 raise ValueError(f"{model} is not a .cfg, so it has its own weights: leave out --weights")
