@@ -131,6 +131,8 @@ def test_file_names_that_hold_images_out_are_a_doubt(stems, ending):
 def test_file_names_that_hold_nothing_out_raise_no_doubt(folder, stems):
     images = {image for stem in stems for image in pairs(f"{folder}/{stem}.jpg", f"{folder}/{stem}.txt")}
     assert everything() == sorted(images)
+    noted = [[f"train/test_{i}.jpg" for i in range(3)]] if folder == "train" else []
+    assert list(load_dataset(".").notes.values()) == noted
 
 
 def test_options_take_lists_and_replace_what_the_data_states():

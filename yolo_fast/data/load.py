@@ -77,6 +77,8 @@ def load_dataset(
     if "train" not in given:
         lists.refuse_unknown_keys(survey, parts, stated.unknown, set(found.annotations))
         lists.refuse_overlooked(survey, parts)
+        named = words.held_out_by_name(list(parts["train"])) if parts.keys() == {"train"} else []
+        survey.log.note("images named as held out, but stated to be train (see --test)", *sorted(named))
 
     found.absorb(survey.log)
     samples = open_samples(survey, parts, found, others, fractions, quiet)
