@@ -31,9 +31,10 @@ YF_INLINE F least_share(const Corners<F>& box, float threshold) {
 }
 
 // For an IoU above t, two boxes must still meet when each has lost t / (1 + t) of its size on every side.
-template <class F>
-YF_INLINE Corners<F> core(const Corners<F>& box, float threshold) {
-  const F share = least_share(box, threshold), margin = share / (1.0f + share);
+// `share` is that t, as least_share() gives it.
+template <class F, class Share>
+YF_INLINE Corners<F> core(const Corners<F>& box, Share share) {
+  const Share margin = share / (1.0f + share);
   const F across = margin * (box.x2 - box.x1), down = margin * (box.y2 - box.y1);
   return {box.x1 + across, box.y1 + down, box.x2 - across, box.y2 - down};
 }
@@ -53,7 +54,7 @@ struct IouRule {
 
   template <class F>
   YF_INLINE Corners<F> bounds(const Shape<F>& box) const {
-    return nan_unless(can_overlap(box, threshold), core(box, threshold));
+    return nan_unless(can_overlap(box, threshold), core(box, least_share(box, threshold)));
   }
 
   template <class F>

@@ -89,6 +89,33 @@ def test_ties_go_to_the_lower_index(keep):
     assert keep(boxes, torch.ones(1001), idxs=torch.arange(1001) % 3) == list(range(1001))
 
 
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("count", [2, 16, 17, 33, 256, 257, 1025, 2048, 2049, 9000, 70_000])
+def test_any_spread_of_scores_is_sorted(keep, count):
+    uniform = torch.rand(count, generator=torch.Generator().manual_seed(count))
+    close = 0.5 + (uniform * 300).floor() * 2**-24
+    outliers = close.where(torch.arange(count) % 50 > 1, (uniform - 0.5) * 1e38)
+    ramp = torch.arange(count).float()
+    for scores in (uniform, uniform**40, uniform.bfloat16(), close, outliers, ramp, -ramp, ramp % 32):
+        assert keep(torch.zeros(count, 4), scores) == scores.argsort(descending=True, stable=True).tolist()
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("threshold", [0.001, 0.3, 0.5, 0.95])
+@pytest.mark.parametrize("pairs", [20, 500, 3000])
+def test_pairs_within_rounding_of_the_threshold(keep, threshold, pairs):
+    generator = torch.Generator().manual_seed(pairs)
+    sizes = 1 + torch.rand(pairs, 2, generator=generator)
+    low = torch.stack([torch.zeros(pairs), 3.0 * torch.arange(pairs)], 1)
+    nudge = 1 + torch.randint(-3, 4, (pairs, 1), generator=generator) * 2**-23
+    narrow = sizes * torch.cat([threshold * nudge, torch.ones(pairs, 1)], 1)
+    boxes = torch.cat([low.repeat(2, 1), low.repeat(2, 1) + torch.cat([sizes, narrow])], 1)
+    scores = torch.rand(2 * pairs, generator=generator)
+    expected = reference.nms(boxes, scores, threshold).tolist()
+    assert 1.1 * pairs < len(expected) < 1.9 * pairs
+    assert keep(boxes, scores, threshold) == expected
+
+
 def test_a_chain_keeps_every_second_box(keep, backend, device):
     count = size_for(backend, device, 3000)
     order = torch.randperm(count, generator=torch.Generator().manual_seed(0))

@@ -68,13 +68,15 @@ class Image {
 
   // The first block of `sorted` keys.
   void suppress_block(const Key* keys, int64_t sorted, int64_t coming) {
-    const int size = block_.size = min(sorted, int64_t{Block::kSize});
+    const int size = min(sorted, int64_t{Block::kSize});
+    block_.resize(size);
     int32_t indices[Block::kSize], labels[Block::kSize];
     for (int i = 0; i < size; ++i) {
       if (i + Source::kBoxesAhead < sorted) prefetch_box(keys[i + Source::kBoxesAhead]);
       indices[i] = id_of(keys[i]) / classes_;
       labels[i] = id_of(keys[i]) % classes_;
-      block_.set(i, source_.box(image_, indices[i]), grouped_ ? labels[i] : 0);
+      block_.boxes[i] = source_.box(image_, indices[i]);
+      block_.groups[i] = grouped_ ? labels[i] : 0;
     }
     fed_ += size;
     const Detections found = found_;
@@ -82,7 +84,7 @@ class Image {
     for (uint64_t bits = kept_.feed(block_, sorted - size + coming); bits && count < found.limit;
          bits &= bits - 1) {
       const int i = __builtin_ctzll(bits);
-      write_detection(found, image_, count++, block_.box(i), score_of(keys[i]), labels[i], indices[i]);
+      write_detection(found, image_, count++, block_.boxes[i], score_of(keys[i]), labels[i], indices[i]);
     }
     count_ = count;
   }
@@ -94,7 +96,7 @@ class Image {
   bool grouped_;
   int32_t count_ = 0;
   using KeptBoxes = std::conditional_t<std::is_same_v<Rule, IouRule>, Kept, KeptShapes<Rule>>;
-  typename KeptBoxes::Candidates block_;
+  Candidates<InputOf<Rule>> block_;
   KeptBoxes kept_;
 };
 

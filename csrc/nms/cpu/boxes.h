@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "device.h"
 #include "nms/rules.h"
 
 namespace yf::nms {
@@ -11,6 +12,21 @@ typedef uint32_t Words __attribute__((vector_size(sizeof(Ints))));
 
 YF_INLINE Mask lanes_of(uint32_t bits) {
   return (splat(static_cast<int32_t>(bits)) & (1 << lane_index())) != 0;
+}
+
+template <class V>
+YF_INLINE V read_vector(const void* from) {
+  V x;
+  memcpy(&x, from, sizeof x);
+  return x;
+}
+
+// device.scratch(), aligned for a struct of vectors.
+template <class T>
+T* aligned_scratch(Device& device, int64_t count) {
+  size_t bytes = count * sizeof(T) + 64;
+  void* start = device.scratch<char>(bytes);
+  return static_cast<T*>(std::align(64, 0, start, bytes));
 }
 
 // Vectors are written a lane at a time through memory, where a subscript would rewrite all of them.
@@ -65,9 +81,46 @@ YF_INLINE Corners<Floats> spread(const Box& box) {
   return {splat(box.x1), splat(box.y1), splat(box.x2), splat(box.y2)};
 }
 
+// The next few candidates, best first. A set of them is a uint64_t.
+template <class AnyBox>
+struct Candidates {
+  static constexpr int kSize = 64;
+
+  alignas(Floats) AnyBox boxes[kSize];
+  alignas(Ints) int32_t groups[kSize];
+  int size;
+
+  // Call before they are set. Empty boxes fill the last vector.
+  YF_INLINE void resize(int count) {
+    size = count;
+    if (count % kLanes == 0) return;
+    memset(boxes + (count & -kLanes), 0, kLanes * sizeof *boxes);
+    memset(groups + (count & -kLanes), 0, kLanes * sizeof *groups);
+  }
+};
+
+// Every other lane of a and then of b, from lane `first`.
+YF_INLINE Floats alternate_lanes(Floats a, Floats b, int first) {
+  const Ints from = 2 * lane_index() + first;
+#ifdef __clang__
+  return select(from < kLanes, permute_lanes(a, from % kLanes), permute_lanes(b, from % kLanes));
+#else
+  return __builtin_shuffle(a, b, from);
+#endif
+}
+
 struct Boxes {
   Corners<Floats> corners;
   Ints groups;
+
+  YF_INLINE static Boxes of(const Candidates<Box>& candidates, int first) {
+    const auto rows = [&](int k) { return read_vector<Floats>(candidates.boxes + first + k * kLanes / 4); };
+    const Floats xs[] = {alternate_lanes(rows(0), rows(1), 0), alternate_lanes(rows(2), rows(3), 0)};
+    const Floats ys[] = {alternate_lanes(rows(0), rows(1), 1), alternate_lanes(rows(2), rows(3), 1)};
+    return {{alternate_lanes(xs[0], xs[1], 0), alternate_lanes(ys[0], ys[1], 0),
+             alternate_lanes(xs[0], xs[1], 1), alternate_lanes(ys[0], ys[1], 1)},
+            read_vector<Ints>(candidates.groups + first)};
+  }
 
   YF_INLINE Box box(int lane) const {
     return {corners.x1[lane], corners.y1[lane], corners.x2[lane], corners.y2[lane]};
@@ -84,20 +137,18 @@ struct Boxes {
   }
 };
 
-// Up to kSize candidates, best first. A set of them is a uint64_t.
+// The same candidates in vectors.
 struct Block {
-  static constexpr int kSize = 64;
+  static constexpr int kSize = Candidates<Box>::kSize;
 
-  Boxes parts[kSize / kLanes] = {};
-  int size = 0;
+  Boxes parts[kSize / kLanes];
+  const Candidates<Box>& rows;
+  int size;
 
-  YF_INLINE void set(uint32_t i, const Box& box, int32_t group) {
-    set_lane(parts[i / kLanes].corners, i % kLanes, box);
-    set_lane(parts[i / kLanes].groups, i % kLanes, group);
+  YF_INLINE explicit Block(const Candidates<Box>& candidates) : rows(candidates), size(candidates.size) {
+    for (int first = 0; first < size; first += kLanes) parts[first / kLanes] = Boxes::of(candidates, first);
   }
 
-  YF_INLINE Box box(uint32_t i) const { return parts[i / kLanes].box(i % kLanes); }
-  YF_INLINE int32_t group(uint32_t i) const { return parts[i / kLanes].groups[i % kLanes]; }
   YF_INLINE uint64_t all() const { return size == kSize ? ~uint64_t{0} : (uint64_t{1} << size) - 1; }
 };
 

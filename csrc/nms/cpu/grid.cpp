@@ -17,6 +17,18 @@ YF_INLINE Words hash(Ints column, Ints row, Ints level, Ints group) {
          (Words)group * kPerGroup;
 }
 
+// Lane i is the largest lane of vectors[i].
+template <int kCount = kLanes>
+YF_INLINE Ints largest_of_each(const Ints* vectors) {
+  if constexpr (kCount == 1) {
+    return *vectors;
+  } else {
+    const Floats a = from_bits(largest_of_each<kCount / 2>(vectors)),
+                 b = from_bits(largest_of_each<kCount / 2>(vectors + kCount / 2));
+    return max(to_bits(alternate_lanes(a, b, 0)), to_bits(alternate_lanes(a, b, 1)));
+  }
+}
+
 }  // namespace
 
 // How many cells of a level make one of the first.
@@ -63,12 +75,10 @@ Grid::Grid(Device& device, float threshold, bool grouped, int64_t capacity, cons
   columns_ = std::ldexp(per_width_ / cell, kOctaves * kLevels / 2);
   rows_ = std::ldexp(per_height_ / cell, kOctaves * kLevels / 2);
 
-  const size_t most = buckets_ + capacity / kLanes, group_count = grouped ? most : 1;
-  size_t bytes = (most + 1) * sizeof *chunks_ + group_count * sizeof *groups_ + most * sizeof *links_;
-  void* start = device.scratch<char>(bytes);
-  chunks_ = static_cast<Corners<Floats>*>(std::align(sizeof *chunks_, 0, start, bytes));
-  groups_ = reinterpret_cast<Ints*>(chunks_ + most);
-  links_ = reinterpret_cast<Link*>(groups_ + group_count);
+  const size_t most = buckets_ + capacity / kLanes;
+  chunks_ = aligned_scratch<Corners<Floats>>(device, most);
+  groups_ = aligned_scratch<Ints>(device, grouped ? most : 1);
+  links_ = device.scratch<Link>(most);
   // Empty boxes, which touch no other. Threads pay only where this core's cache would not keep them.
   Device one_thread{Context{}};
   (outgrows_cache() ? device : one_thread).fill(chunks_, 0, buckets_ * sizeof *chunks_);
@@ -90,30 +100,26 @@ YF_INLINE void Grid::put(uint32_t bucket, const Box& box, int32_t group) {
   set_lane(groups_of(bucket), link.used, group);
 }
 
-void Grid::insert(const Block& block, uint64_t chosen) {
-  for (int first = 0; first < block.size; first += kLanes) {
-    const Boxes& boxes = block.parts[first / kLanes];
-    const Corners<Floats>& corners = boxes.corners;
-    const Floats width = corners.x2 - corners.x1, height = corners.y2 - corners.y1, size = area(corners);
-    const Mask wanted = can_overlap(corners, threshold_) & lanes_of(chosen >> first);
-    const Ints numbers = level_of(corners);
-    for (uint32_t left = lane_bits(wanted); left;) {
-      const int number = numbers[lowest_bit(left)];
-      const Mask here = wanted & (numbers == number);
-      left &= ~lane_bits(here);
-      Level& level = levels_[number];
-      if (any(here & ((width > level.widest) | (height > level.tallest) | (size > level.largest) |
-                      (size < level.smallest)))) {
-        level.widest = max_lanes(select(here, max(width, level.widest), 0.0f));
-        level.tallest = max_lanes(select(here, max(height, level.tallest), 0.0f));
-        level.largest = max_lanes(select(here, max(size, level.largest), 0.0f));
-        level.smallest = min_lanes(select(here, min(size, level.smallest), kInfinity));
-        occupied_levels_ |= 1u << number;
-      }
+void Grid::insert(const Boxes& boxes) {
+  const Corners<Floats>& corners = boxes.corners;
+  const Floats width = corners.x2 - corners.x1, height = corners.y2 - corners.y1, size = area(corners);
+  const Ints numbers = level_of(corners);
+  for (uint32_t left = kAllLanes; left;) {
+    const int number = numbers[lowest_bit(left)];
+    const Mask here = numbers == number;
+    left &= ~lane_bits(here);
+    Level& level = levels_[number];
+    if (any(here & ((width > level.widest) | (height > level.tallest) | (size > level.largest) |
+                    (size < level.smallest)))) {
+      level.widest = max_lanes(select(here, max(width, level.widest), 0.0f));
+      level.tallest = max_lanes(select(here, max(height, level.tallest), 0.0f));
+      level.largest = max_lanes(select(here, max(size, level.largest), 0.0f));
+      level.smallest = min_lanes(select(here, min(size, level.smallest), kInfinity));
+      occupied_levels_ |= 1u << number;
     }
-    const Words hashes = home_of(boxes, numbers);
-    for (int lane : SetLanes(wanted)) put(bucket_of(hashes[lane]), boxes.box(lane), boxes.groups[lane]);
   }
+  const Words hashes = home_of(boxes, numbers);
+  for (int lane = 0; lane < kLanes; ++lane) put(bucket_of(hashes[lane]), boxes.box(lane), boxes.groups[lane]);
 }
 
 // The cells of one level in which the suppressors of each lane's box can be.
@@ -125,24 +131,41 @@ struct Grid::Window {
 // Buckets are listed first and tested later, so that no branch depends on a box and cache misses overlap.
 class Grid::Search {
  public:
-  Search(const Grid& grid, const Block& block) : grid_(grid), block_(block) {}
+  Search(const Grid& grid, const Block& block) : grid_(grid), block_(block), quick_(grid.threshold_) {}
 
   uint64_t run() {
-    for (int first = 0; first < block_.size; first += kLanes) plan(first);
+    const uint64_t unsure = run_quickly();
+    if (!unsure) return suppressed_;
+    exact_ = true;
+    for (int first = 0; first < block_.size; first += kLanes) plan(first, unsure >> first);
     test_listed();
     return suppressed_;
   }
 
  private:
-  static constexpr int kMostListed = 8 * Block::kSize;
+  static constexpr uint32_t kMostListed = 8 * Block::kSize;
 
-  YF_INLINE void plan(int first) {
+  // Gives the candidates that QuickIou is not sure about.
+  YF_INLINE uint64_t run_quickly() {
+    std::fill_n(most_, ceil_div(block_.size, kLanes) * kLanes, Ints{});
+    for (int first = 0; first < block_.size; first += kLanes) plan(first, kAllLanes);
+    test_listed();
+    uint64_t unsure = 0;
+    for (int first = 0; first < block_.size; first += kLanes) {
+      const auto verdict =
+          quick_.verdict(block_.parts[first / kLanes].corners, largest_of_each(most_ + first));
+      suppressed_ |= uint64_t{verdict.suppressed} << first, unsure |= uint64_t{verdict.unsure} << first;
+    }
+    return unsure & block_.all();
+  }
+
+  YF_INLINE void plan(int first, uint32_t lanes) {
     const Boxes& boxes = block_.parts[first / kLanes];
     const Corners<Floats>& corners = boxes.corners;
     const Floats width = corners.x2 - corners.x1, height = corners.y2 - corners.y1, size = area(corners);
     const Floats share = least_share(corners, grid_.threshold_), reach = 1.0f - share;
     const Floats ratio = 1.0f / max(share, 0.0f);
-    const Mask valid = first_lanes(block_.size - first) & can_overlap(corners, grid_.threshold_);
+    const Mask valid = lanes_of(lanes) & can_overlap(corners, grid_.threshold_);
 
     for (uint32_t left = grid_.occupied_levels_; left; left &= left - 1) {
       const Level& level = grid_.levels_[lowest_bit(left)];
@@ -161,7 +184,7 @@ class Grid::Search {
       list(first, window.first,
            lane_bits(narrow) | right << kLanes | uint64_t{down} << 2 * kLanes |
                uint64_t{right & down} << 3 * kLanes);
-      for (int lane : SetLanes(alike & ~narrow)) test_window(first + lane, window, lane);
+      for (int lane : SetLanes(alike & ~narrow)) list_window(first + lane, window, lane);
     }
   }
 
@@ -169,63 +192,85 @@ class Grid::Search {
   YF_INLINE void list(int first, Words hashes, uint64_t cells) {
     if (count_ + 4 * kLanes > kMostListed) test_listed();
     const Words all[] = {hashes, hashes + kPerColumn, hashes + kPerRow, hashes + (kPerColumn + kPerRow)};
-    int count = count_;
+    uint32_t count = count_;
     for (; cells; cells &= cells - 1) {
       const uint32_t i = __builtin_ctzll(cells);
       listed_[count++] = {grid_.bucket_of(all[i / kLanes][i % kLanes]), first + i % kLanes};
     }
-    for (int k = count_; k < count && grid_.outgrows_cache(); ++k) grid_.prefetch_chunk(listed_[k].bucket);
+    for (uint32_t k = count_; k < count && grid_.outgrows_cache(); ++k)
+      grid_.prefetch_chunk(listed_[k].chunk);
     count_ = count;
   }
 
-  YF_INLINE bool chunk_suppresses(uint32_t chunk, uint32_t i) const {
-    return Boxes::overlapping(grid_.chunks_[chunk], grid_.groups_of(chunk), block_.box(i), block_.group(i),
-                              grid_.threshold_);
+  // Beside much smaller boxes, the cells can outnumber the buckets. A long search stops once it has its
+  // answer.
+  __attribute__((noinline)) void list_window(uint32_t i, const Window& window, int lane) {
+    uint32_t added = 0;
+    const auto add = [&](uint32_t bucket) {
+      if (count_ == kMostListed) test_listed();
+      listed_[count_++] = {bucket, i};
+      if (++added < 16 || added & (added - 1)) return true;
+      test_listed();
+      return !(suppressed_ >> i & 1) && !quick_.verdict(spread(block_.rows.boxes[i]), most_[i]).suppressed;
+    };
+    const uint32_t columns = window.more_columns[lane] + 1, rows = window.more_rows[lane] + 1;
+    if (uint64_t{columns} * rows > grid_.buckets_) {
+      for (uint32_t bucket = 0; bucket < grid_.buckets_ && add(bucket);) ++bucket;
+      return;
+    }
+    for (uint32_t y = 0; y < rows; ++y) {
+      for (uint32_t x = 0; x < columns; ++x) {
+        if (!add(grid_.bucket_of(window.first[lane] + x * kPerColumn + y * kPerRow))) return;
+      }
+    }
   }
 
-  YF_INLINE bool bucket_suppresses(uint32_t chunk, uint32_t i) const {
-    bool hit = chunk_suppresses(chunk, i);
-    while ((chunk = grid_.links_[chunk].older)) hit |= chunk_suppresses(chunk, i);
-    return hit;
+  // Calls test(chunk, candidate) on all that is listed. A chunk's chain goes to the back, as in a ring.
+  template <class Test>
+  YF_INLINE void each_listed(Test test) {
+    const Link* links = grid_.links_;
+    const bool prefetches = grid_.outgrows_cache();
+    for (uint32_t k = 0, end = std::exchange(count_, 0); k != end; ++k) {
+      const auto [chunk, candidate] = listed_[k % kMostListed];
+      if (prefetches && end - k > 24) grid_.prefetch_chunk(listed_[(k + 24) % kMostListed].chunk);
+      const uint32_t older = links[chunk].older;
+      listed_[end % kMostListed] = {older, candidate};
+      end += older != 0;
+      test(chunk, candidate);
+    }
   }
 
   __attribute__((noinline)) void test_listed() {
-    uint64_t suppressed = 0;
-    const bool prefetches = grid_.outgrows_cache();
-    for (int k = 0; k < count_ && prefetches; ++k) {
-      if (const uint32_t older = grid_.links_[listed_[k].bucket].older) grid_.prefetch_chunk(older);
-    }
-    for (int k = 0; k < count_; ++k) {
-      if (prefetches) grid_.prefetch_chunk(listed_[min(k + 24, count_ - 1)].bucket);  // if it was dropped
-      suppressed |= uint64_t{bucket_suppresses(listed_[k].bucket, listed_[k].candidate)}
-                    << listed_[k].candidate;
-    }
-    suppressed_ |= suppressed;
-    count_ = 0;
-  }
-
-  // Beside much smaller boxes, the cells can outnumber the chunks.
-  __attribute__((noinline)) void test_window(uint32_t i, const Window& window, int lane) {
-    const uint32_t columns = window.more_columns[lane] + 1, rows = window.more_rows[lane] + 1;
-    bool hit = suppressed_ >> i & 1;
-    if (uint64_t{columns} * rows > grid_.chunk_count_) {
-      for (uint32_t chunk = 0; chunk < grid_.chunk_count_ && !hit; ++chunk) hit = chunk_suppresses(chunk, i);
+    const Corners<Floats>* chunks = grid_.chunks_;
+    const Candidates<Box>& rows = block_.rows;
+    const auto excess = [&, quick = quick_](uint32_t chunk, uint32_t i) {
+      return max(most_[i],
+                 QuickIou::excess(spread(rows.boxes[i]), chunks[chunk], quick.offset(chunks[chunk])));
+    };
+    if (exact_) {
+      each_listed([&](uint32_t chunk, uint32_t i) {
+        const uint32_t hits = Boxes::overlapping(chunks[chunk], grid_.groups_of(chunk), rows.boxes[i],
+                                                 rows.groups[i], grid_.threshold_);
+        suppressed_ |= uint64_t{hits != 0} << i;
+      });
+    } else if (grid_.grouped_) {
+      each_listed([&, groups = grid_.groups_](uint32_t chunk, uint32_t i) {
+        most_[i] = select(groups[chunk] == rows.groups[i], excess(chunk, i), most_[i]);
+      });
     } else {
-      for (uint32_t y = 0; y < rows && !hit; ++y) {
-        for (uint32_t x = 0; x < columns; ++x) {
-          hit |= bucket_suppresses(grid_.bucket_of(window.first[lane] + x * kPerColumn + y * kPerRow), i);
-        }
-      }
+      each_listed([&](uint32_t chunk, uint32_t i) { most_[i] = excess(chunk, i); });
     }
-    suppressed_ |= uint64_t{hit} << i;
   }
 
   const Grid& grid_;
   const Block& block_;
+  QuickIou quick_;
+  bool exact_ = false;
   uint64_t suppressed_ = 0;
-  int count_ = 0;
+  uint32_t count_ = 0;
+  Ints most_[Block::kSize];  // for each candidate, its largest excess with each lane of the chunks
   struct {
-    uint32_t bucket, candidate;
+    uint32_t chunk, candidate;
   } listed_[kMostListed];
 };
 

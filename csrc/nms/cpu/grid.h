@@ -6,7 +6,7 @@
 #pragma once
 
 #include "device.h"
-#include "nms/cpu/boxes.h"
+#include "nms/cpu/quick_iou.h"
 
 namespace yf::nms {
 
@@ -20,7 +20,8 @@ class Grid {
 
   Grid(Device& device, float threshold, bool grouped, int64_t capacity, const Sample& sample);
 
-  void insert(const Block& block, uint64_t chosen);
+  // can_overlap() holds for all of them.
+  void insert(const Boxes& boxes);
 
   // Those of the block that a box in here suppresses.
   uint64_t suppressed(const Block& block) const;

@@ -12,19 +12,10 @@ namespace yf::nms {
 template <class Rule>
 class KeptShapes {
  public:
-  struct Candidates {
-    InputOf<Rule> boxes[Block::kSize];
-    int32_t groups[Block::kSize];
-    int size = 0;
-
-    YF_INLINE void set(int i, const InputOf<Rule>& box, int32_t group) { boxes[i] = box, groups[i] = group; }
-    YF_INLINE const InputOf<Rule>& box(int i) const { return boxes[i]; }
-  };
-
   KeptShapes(const Context&, const Rule& rule, bool, int64_t) : rule_(rule) {}
 
   // Takes the next candidates, and gives those that are kept.
-  uint64_t feed(const Candidates& block, int64_t) {
+  uint64_t feed(const Candidates<InputOf<Rule>>& block, int64_t) {
     uint64_t kept = 0;
     for (int i = 0; i < block.size; ++i) {
       const ShapeOf<Rule> shape = rule_.shape(block.boxes[i]);

@@ -30,30 +30,31 @@ int64_t suppress_upright(const Context& context, const Tensor& boxes, const std:
   const int64_t count = boxes.size[0];
   Device device(context);
   const Tensor narrow = narrow_groups(device, groups);
-  const auto gather = [=, data = boxes.data, row = boxes.stride[0], stride = boxes.stride[1]](Block& block,
-                                                                                              int64_t first) {
-    const int size = block.size = clamp(count - first, int64_t{0}, int64_t{Block::kSize});
-    const bool looks_ahead = count > kCachedBoxes && first + 2 * Block::kSize <= count;
-    if (data.type == DType::kFloat32 && stride == 1 && !narrow.dims && !looks_ahead) {  // the usual list
-      const Data floats{data.address, DType::kFloat32};
-      for (int i = 0; i < size; ++i) {
-        set_lane(block.parts[i / kLanes].corners, i % kLanes,
-                 read_box(floats, id_of(keys[first + i]) * row, 1));
-      }
-      return;
+  const auto gather = [=, data = boxes.data, row = boxes.stride[0], stride = boxes.stride[1]](
+                          Candidates<Box>& block, int64_t first) {
+    const int size = clamp(count - first, int64_t{0}, int64_t{Block::kSize});
+    const auto index = [&](int i) { return id_of(keys[first + i]); };
+    block.resize(size);
+    if (data.type == DType::kFloat32 && stride == 1) {
+      for (int i = 0; i < size; ++i)
+        memcpy(block.boxes + i, static_cast<const float*>(data.address) + index(i) * row, sizeof(Box));
+    } else {
+      for (int i = 0; i < size; ++i) block.boxes[i] = read_box(data, index(i) * row, stride);
     }
-    for (int i = 0; i < size; ++i) {
-      const int32_t index = id_of(keys[first + i]);
-      block.set(i, read_box(data, index * row, stride), narrow.dims ? read_group(narrow, index) : 0);
-      if (!looks_ahead) continue;
-      const int32_t later = id_of(keys[first + i + Block::kSize]);
-      prefetch(data, later * row, 1, 1);
-      if (narrow.dims) prefetch(narrow.data, later * narrow.stride[0], 1, 1);
+    if (narrow.dims) {
+      for (int i = 0; i < size; ++i) block.groups[i] = read_group(narrow, index(i));
+    } else {
+      memset(block.groups, 0, sizeof block.groups);
+    }
+    if (count <= kCachedBoxes || first + 2 * Block::kSize > count) return;
+    for (int i = Block::kSize; i < 2 * Block::kSize; ++i) {
+      prefetch(data, index(i) * row, 1, 1);
+      if (narrow.dims) prefetch(narrow.data, index(i) * narrow.stride[0], 1, 1);
     }
   };
 
   Kept kept(context, rule, groups.has_value(), count);
-  Block blocks[2], *block = blocks, *next = blocks + 1;
+  Candidates<Box> blocks[2], *block = blocks, *next = blocks + 1;
   int64_t total = 0;
   gather(*block, 0);
   for (int64_t first = 0; first < count; first += Block::kSize, std::swap(block, next)) {

@@ -7,7 +7,7 @@ namespace yf::nms {
 
 inline int bit_width(uint64_t x) { return 64 - __builtin_clzll(x | 1); }
 
-// Sorts distinct keys in place, in linear time.
+// Sorts distinct keys in place.
 void sort_keys(Device& device, Key* keys, int64_t count);
 
 // One of more than 32 distinct keys that about `rank` others are below, and one at least.
