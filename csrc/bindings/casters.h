@@ -1,10 +1,9 @@
 // How pybind11 reads the arguments that every kernel takes.
 #pragma once
 
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
 #include "bindings/dlpack.h"
+// It configures pybind11, so it comes first.
+#include <pybind11/stl.h>
 
 namespace pybind11::detail {
 

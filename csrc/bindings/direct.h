@@ -127,14 +127,14 @@ inline py::object soft_nms(PyObject* const* arguments) {
 
 // The tuple of results that kernel(context, found) fills.
 template <class Kernel>
-py::object run_batch(int64_t batch, int64_t limit, int64_t columns, const Kernel& kernel) {
+py::object run_batch(int64_t batch, int64_t limit, int64_t columns, bool is_small, const Kernel& kernel) {
   if (1.0 * batch * (limit + 1) > 1 << 24) return py::none();  // torch says more if memory runs out
   Result boxes(DType::kFloat32, {batch, limit, columns}), scores(DType::kFloat32, {batch, limit}),
       labels(DType::kInt64, {batch, limit}), indices(DType::kInt64, {batch, limit}),
       counts(DType::kInt64, {batch});
   const Detections found =
       read_outputs({boxes.tensor(), scores.tensor(), labels.tensor(), indices.tensor(), counts.tensor()});
-  run(false, [&](const Context& context) { kernel(context, found); });
+  run(is_small, [&](const Context& context) { kernel(context, found); });
   return py::make_tuple(boxes.to_python(), scores.to_python(), labels.to_python(), indices.to_python(),
                         counts.to_python());
 }
@@ -152,9 +152,11 @@ inline py::object multiclass_nms(py::handle given_boxes, py::handle given_scores
   const Options chosen = read_options(options);
   const bool upright = boxes.size[2] == 4 && chosen.rule.overlap != OverlapKind::kProbIou;
   if (!upright && !(is_rotated(boxes) && chosen.rule.overlap != OverlapKind::kDiou)) return py::none();
-  return run_batch(boxes.size[0], limit, boxes.size[2], [&](const Context& context, const Detections& found) {
-    multiclass(context, boxes, scores, chosen, found);
-  });
+  return run_batch(boxes.size[0], limit, boxes.size[2],
+                   1.0 * scores.size[0] * scores.size[1] * scores.size[2] <= 1024,
+                   [&](const Context& context, const Detections& found) {
+                     multiclass(context, boxes, scores, chosen, found);
+                   });
 }
 
 // Python has checked the options, and made the plan from the shapes of `given`.
@@ -164,9 +166,10 @@ inline py::object detect(const py::list& given, const PlanArgument& plan, const 
   for (size_t i = 0; i < pred.size(); ++i) {
     if (!read_floats(given[i], pred[i])) return py::none();
   }
-  return run_batch(pred[0].size[0], limit, columns, [&](const Context& context, const Detections& found) {
-    yf::nms::detect(context, plan, pred, read_options(options), found);
-  });
+  return run_batch(pred[0].size[0], limit, columns, false,
+                   [&](const Context& context, const Detections& found) {
+                     yf::nms::detect(context, plan, pred, read_options(options), found);
+                   });
 }
 
 // Binds without pybind11's dispatcher, which would be a tenth of a call on ten boxes.

@@ -2,6 +2,7 @@
 // functions. So no module links torch, and a tensor costs a fifth of what its Python attributes would.
 #pragma once
 
+#define PYBIND11_NO_ASSERT_GIL_HELD_INCREF_DECREF  // or each reference that is counted costs two calls
 #include <pybind11/pybind11.h>
 
 #include <cstdlib>

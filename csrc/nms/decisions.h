@@ -58,6 +58,10 @@ YF_INLINE AnyBox read_box(Data data, int64_t offset, int64_t stride) {
     }
   };
   if (data.type == DType::kFloat32) {
+    if (AnyBox box; kPrefetches && stride == 1) {  // a CPU moves it whole
+      memcpy(&box, static_cast<const float*>(data.address) + offset, sizeof box);
+      return box;
+    }
     return read([=](int k) { return static_cast<const float*>(data.address)[offset + k * stride]; });
   }
   return read([=](int k) {

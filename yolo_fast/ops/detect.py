@@ -55,7 +55,7 @@ def detect(
             pass  # the usual way takes this call, or says why not
         else:
             if found := direct.detect(tensors, *arguments):
-                return Detections._make(found)
+                return tuple.__new__(Detections, found)
     chosen = read_options(options)
     if not plain and onnx_export.is_exporting():
         boxes, scores = candidates(tensors, head, image_size, chosen.multi_label)

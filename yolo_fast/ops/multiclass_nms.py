@@ -41,7 +41,7 @@ def multiclass_nms(
             pass  # the usual way takes these options, or says why not
         else:
             if tensors := direct.multiclass_nms(boxes, scores, packed, limit):
-                return Detections._make(tensors)
+                return tuple.__new__(Detections, tensors)
     chosen = read_options(options)
     check_batch(boxes, scores, chosen)
     rule, plain = chosen.rule(boxes.shape[2]), is_plain((boxes, scores))

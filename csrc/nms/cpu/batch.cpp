@@ -51,32 +51,40 @@ class Image {
 
   void finish() {
     found_.counts[image_] = count_;
-    const Detections found = found_;
-    for (int32_t place = count_; place < found.limit; ++place)
-      write_padding<InputOf<Rule>>(found, image_, place);
+    const int64_t at = image_ * found_.limit + count_, rest = found_.limit - count_;
+    std::fill_n(found_.boxes + at * sizeof(InputOf<Rule>) / sizeof(float),
+                rest * sizeof(InputOf<Rule>) / sizeof(float), 0.0f);
+    std::fill_n(found_.scores + at, rest, 0.0f);
+    std::fill_n(found_.labels + at, rest, -1);
+    std::fill_n(found_.indices + at, rest, -1);
   }
 
  private:
   void suppress_sorted(const Key* keys, int64_t count, int64_t coming) {
-    for (int64_t i = 0; i < min(count, int64_t{Source::kBoxesAhead}); ++i) prefetch_box(keys[i]);
+    for (int64_t i = 0; i < min(count, int64_t{Source::kBoxesAhead}); ++i)
+      source_.prefetch_box(image_, index_of(keys[i]));
     for (int64_t first = 0; first < count && !is_full(); first += Block::kSize) {
       suppress_block(keys + first, count - first, coming);
     }
   }
 
-  YF_INLINE void prefetch_box(Key key) const { source_.prefetch_box(image_, id_of(key) / classes_); }
+  // id / classes. A multiplication vectorises, and float64 is exact enough for 31 bits.
+  YF_INLINE int32_t index_of(Key key) const { return (id_of(key) + 0.5) * per_class_; }
 
   // The first block of `sorted` keys.
   void suppress_block(const Key* keys, int64_t sorted, int64_t coming) {
     const int size = min(sorted, int64_t{Block::kSize});
     block_.resize(size);
-    int32_t indices[Block::kSize], labels[Block::kSize];
+    const int known = min(sorted, int64_t{Block::kSize + Source::kBoxesAhead});
+    int32_t indices[Block::kSize + Source::kBoxesAhead], labels[Block::kSize];
+    for (int i = 0; i < known; ++i) indices[i] = index_of(keys[i]);
     for (int i = 0; i < size; ++i) {
-      if (i + Source::kBoxesAhead < sorted) prefetch_box(keys[i + Source::kBoxesAhead]);
-      indices[i] = id_of(keys[i]) / classes_;
-      labels[i] = id_of(keys[i]) % classes_;
-      block_.boxes[i] = source_.box(image_, indices[i]);
+      labels[i] = id_of(keys[i]) - indices[i] * classes_;
       block_.groups[i] = grouped_ ? labels[i] : 0;
+    }
+    for (int i = 0; i < size; ++i) {
+      if (i + Source::kBoxesAhead < known) source_.prefetch_box(image_, indices[i + Source::kBoxesAhead]);
+      block_.boxes[i] = source_.box(image_, indices[i]);
     }
     fed_ += size;
     const Detections found = found_;
@@ -93,6 +101,7 @@ class Image {
   int64_t image_, fed_ = 0;
   const Detections& found_;
   uint32_t classes_ = source_.classes();
+  double per_class_ = 1.0 / classes_;
   bool grouped_;
   int32_t count_ = 0;
   using KeptBoxes = std::conditional_t<std::is_same_v<Rule, IouRule>, Kept, KeptShapes<Rule>>;
@@ -108,7 +117,7 @@ void post_process(const Context& context, const Source& source, const Options& o
   const int64_t capacity = min(scores, max(kLeastShortlist, kShortlistGrowth * found.limit));
 
   const auto shortlist = [&](int64_t image, int64_t begin, int64_t end, int64_t length, Key from) {
-    Shortlist list(options, source.classes(), length, from);
+    Shortlist list(options, source.classes(), scores, length, from);
     Scan<typename Source::Scores>(source, image, options.multi_label, list).run(begin, end);
     return list;
   };

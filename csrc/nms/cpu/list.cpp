@@ -35,12 +35,7 @@ int64_t suppress_upright(const Context& context, const Tensor& boxes, const std:
     const int size = clamp(count - first, int64_t{0}, int64_t{Block::kSize});
     const auto index = [&](int i) { return id_of(keys[first + i]); };
     block.resize(size);
-    if (data.type == DType::kFloat32 && stride == 1) {
-      for (int i = 0; i < size; ++i)
-        memcpy(block.boxes + i, static_cast<const float*>(data.address) + index(i) * row, sizeof(Box));
-    } else {
-      for (int i = 0; i < size; ++i) block.boxes[i] = read_box(data, index(i) * row, stride);
-    }
+    for (int i = 0; i < size; ++i) block.boxes[i] = read_box(data, index(i) * row, stride);
     if (narrow.dims) {
       for (int i = 0; i < size; ++i) block.groups[i] = read_group(narrow, index(i));
     } else {

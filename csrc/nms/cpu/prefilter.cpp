@@ -1,18 +1,13 @@
 #include "nms/cpu/prefilter.h"
 
+#include "nms/cpu/boxes.h"
+
 namespace yf::nms {
 namespace {
 
 typedef int16_t Shorts __attribute__((vector_size(sizeof(Ints))));
 
 constexpr int kLine = 64, kPrefetchBytes = 4096;
-
-template <class V>
-YF_INLINE V read(const char* from) {
-  V x;
-  memcpy(&x, from, sizeof x);
-  return x;
-}
 
 }  // namespace
 
@@ -23,14 +18,25 @@ YF_INLINE uint64_t Prefilter::flag_blocks(const Run& run, int blocks) const {
   const char* from = static_cast<const char*>(run.data.address) + run.offset * sizeof(T);
   const int64_t last_before_gap = (run.length * int64_t{sizeof(T)} - kPrefetchBytes) / kBytes;
   const uintptr_t gap = run.gap * sizeof(T);
+  // A flag is set in a lane that has a value above the limit. Taking it out of the vector for each block
+  // would hold up the loads.
+  constexpr int kBits = 8 * sizeof(T);
   uint64_t flags = 0;
-  for (int block = 0; block < blocks; ++block, from += kBytes) {
-    const uintptr_t ahead =
-        reinterpret_cast<uintptr_t>(from) + kPrefetchBytes + (block > last_before_gap ? gap : 0);
-    for (int at = 0; at < kBytes; at += kLine) __builtin_prefetch(reinterpret_cast<const char*>(ahead + at));
-    V top = read<V>(from) ^ flip;
-    for (int at = sizeof(V); at < kBytes; at += sizeof(V)) top = max(top, read<V>(from + at) ^ flip);
-    flags |= uint64_t{any((Ints)(top > limit) != 0)} << block;
+  for (int first = 0; first < blocks; first += kBits) {
+    V set{};
+    Words bit = (Words)(set + 1);
+    for (int block = first; block < min(first + kBits, blocks); ++block, from += kBytes, bit += bit) {
+      const uintptr_t ahead =
+          reinterpret_cast<uintptr_t>(from) + kPrefetchBytes + (block > last_before_gap ? gap : 0);
+      for (int at = 0; at < kBytes; at += kLine)
+        __builtin_prefetch(reinterpret_cast<const char*>(ahead + at));
+      V top = read_vector<V>(from) ^ flip;
+      for (int at = sizeof(V); at < kBytes; at += sizeof(V)) top = max(top, read_vector<V>(from + at) ^ flip);
+      set = select(top > limit, set | (V)bit, set);
+    }
+    uint32_t bits = fold_lanes((Ints)set, [](Ints a, Ints b) { return a | b; });
+    if (kBits == 16) bits = (bits | bits >> 16) & 0xffff;
+    flags |= uint64_t{bits} << first;
   }
   return flags;
 }

@@ -13,13 +13,14 @@ class Shortlist {
  public:
   static constexpr int kMostAtOnce = 4096;
 
-  // Holds every candidate with a key from `from` up to, but not including, cut().
-  Shortlist(const Options& options, int32_t classes, int64_t capacity, Key from = kLowestKey)
+  // Of an image with so many scores, holds every candidate with a key from `from` up to, but not including,
+  // cut().
+  Shortlist(const Options& options, int32_t classes, int64_t scores, int64_t capacity, Key from = kLowestKey)
       : options_(options),
         classes_(classes),
         capacity_(capacity),
         from_(from),
-        keys_(new Key[capacity + kMostAtOnce]) {}
+        keys_(new Key[min(capacity + kMostAtOnce, scores)]) {}
 
   Key* keys() { return keys_.get(); }
   int64_t size() const { return size_; }
