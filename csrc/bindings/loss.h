@@ -19,6 +19,7 @@ void bind_with_plan(pybind11::module_& module, const char* name,
 inline void bind_loss(pybind11::module_& module) {
   bind_with_plan(module, "loss_forward", &loss_forward);
   bind_with_plan(module, "loss_backward", &loss_backward);
+  bind_with_plan(module, "loss_fused", &loss_fused);
   bind_with_plan(module, "encode", &encode);
   bind_with_plan(module, "assign", &assign);
 }

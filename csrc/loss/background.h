@@ -68,9 +68,8 @@ struct Background {
       load_wides(line.in.data, line.in.offset + i, wides);
       YF_UNROLL
       for (Wide& x : wides) {
-        if constexpr (Acc::kForward) {
-          acc.add(kTerm, first_lanes(kLanes), weight * sum_of_softplus(x));
-        } else {
+        if constexpr (Acc::kForward) acc.add(kTerm, first_lanes(kLanes), weight * sum_of_softplus(x));
+        if constexpr (Acc::kBackward) {
           for (Floats& part : x.part) part = acc.scaled(kTerm, splat(weight)) * sigmoid(part);
           store_wide(line.out.data, line.out.offset + i, x);
         }

@@ -30,6 +30,12 @@ struct Results {
   float *loss, *terms;
   int64_t term_count;
   int64_t* dropped;
+
+  Results(const Tensor& loss, const MaybeTensor& terms, const MaybeTensor& dropped)
+      : loss(loss.as<float>()),
+        terms(address<float>(terms)),
+        term_count(terms ? terms->size[0] : 0),
+        dropped(address<int64_t>(dropped)) {}
 };
 
 template <int kTerms>
@@ -40,7 +46,7 @@ void finish(const Forward<kTerms>& pass, const Results& results) {
   const int32_t divided = pass.normalized_terms;
   pass.device.template total<kTerms + 1>(
       pass.parts, pass.part_count, YF_TASK(const double* totals) {
-        const float normalizer = max(static_cast<float>(totals[kTerms]), 1.0f);
+        const float normalizer = normalizer_of(totals[kTerms]);
         const int32_t is_bad = status ? status[kBadRow] : 0, dropped = status ? status[kDropped] : 0;
         const double plain = is_bad ? kNaN : scale, common = plain / normalizer;
         double sum = 0;
@@ -73,8 +79,7 @@ bool loss_forward(const Context& context, const Plan& plan, const Tensors& pred,
                   const MaybeTensor& seen, const Tensor& loss, const MaybeTensor& terms,
                   const MaybeTensor& dropped, const MaybeTensor& saved) {
   Device device(context);
-  const Results results{loss.as<float>(), address<float>(terms), terms ? terms->size[0] : 0,
-                        address<int64_t>(dropped)};
+  const Results results(loss, terms, dropped);
   const auto run = [&](const auto& head) {
     Forward<std::decay_t<decltype(head)>::kTerms> pass{
         call_of(device, plan, head, pred, targets, seen, saved)};
@@ -99,6 +104,28 @@ void loss_backward(const Context& context, const Plan& plan, const Tensors& pred
     head.loss(pass);
   };
   std::visit(run, plan.head);
+}
+
+bool loss_fused(const Context& context, const Plan& plan, const Tensors& pred, const Tensors& targets,
+                const MaybeTensor& seen, const Tensor& loss, const MaybeTensor& terms,
+                const MaybeTensor& dropped, const MaybeTensor& saved, float grad_loss,
+                const std::vector<float>& grad_terms, const Tensors& grads) {
+  Device device(context);
+  for (const Tensor& grad : grads) device.prepare(grad.data.address, grad.bytes());
+  const Upstream upstream{&grad_loss, grad_terms.data(), static_cast<int64_t>(grad_terms.size()), 1};
+  const auto run = [&](const auto& head) -> const int32_t* {
+    if constexpr (Device::kCanPeek) {
+      const Views views = head.view(grads);
+      Fused<std::decay_t<decltype(head)>::kTerms> pass{
+          {call_of(device, plan, head, pred, targets, seen, saved)}, &views, grads, upstream};
+      head.loss(pass);
+      finish(pass, {loss, terms, dropped});
+      return pass.status;
+    } else {
+      throw std::logic_error("a GPU has no fused pass");
+    }
+  };
+  return has_bad_row(std::visit(run, plan.head));
 }
 
 bool encode(const Context& context, const Plan& plan, const Tensor& rows, const Tensors& encoded) {

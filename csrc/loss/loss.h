@@ -21,6 +21,12 @@ void loss_backward(const Context& context, const Plan& plan, const Tensors& pred
                    const MaybeTensor& seen, const MaybeTensor& saved, const MaybeTensor& grad_loss,
                    const MaybeTensor& grad_terms, const Tensors& grads);
 
+// Both of these on a CPU, for an upstream gradient that is known already. `grad_terms` may be empty.
+bool loss_fused(const Context& context, const Plan& plan, const Tensors& pred, const Tensors& targets,
+                const MaybeTensor& seen, const Tensor& loss, const MaybeTensor& terms,
+                const MaybeTensor& dropped, const MaybeTensor& saved, float grad_loss,
+                const std::vector<float>& grad_terms, const Tensors& grads);
+
 bool encode(const Context& context, const Plan& plan, const Tensor& rows, const Tensors& encoded);
 
 // `matches` (int64) and `weights` (float32) are [N, A] and contiguous.

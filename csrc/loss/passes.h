@@ -1,7 +1,7 @@
 // A loss is written once, as tasks that hand each term's value and gradient to an accumulator. The forward
 // pass adds up the values and the backward pass stores the gradients; the compiler drops the unused half.
 // So no tensor of intermediate results is kept: backward reads the prediction again and writes the gradient
-// once.
+// once. Where a CPU knows the upstream gradient beforehand, a fused pass does both, with the same bits.
 #pragma once
 
 #include "heads/spans.h"
@@ -42,7 +42,7 @@ using PickedInOut = InOutOf<PickedCursor>;
 // The forward pass's accumulator. A term is a value of the head's enum.
 template <int kTerms>
 struct SumValues {
-  static constexpr bool kForward = true;
+  static constexpr bool kForward = true, kBackward = false;
   Floats (&sums)[kTerms + 1];
 
   YF_INLINE InOut at(const Head& head, const Views& pred, Part part, Place place) const {
@@ -60,7 +60,7 @@ struct SumValues {
 // stores each element at most once: where two terms use an output, the sum of their `scaled` gradients.
 template <int kTerms>
 struct StoreGrads {
-  static constexpr bool kForward = false;
+  static constexpr bool kForward = false, kBackward = true;
   const Views& grads;
   float factors[kTerms];  // the derivative of what is backpropagated by each term's sum
 
@@ -79,6 +79,16 @@ struct StoreGrads {
   }
 };
 
+// The fused pass's accumulator.
+template <int kTerms>
+struct SumAndStore : StoreGrads<kTerms> {
+  static constexpr bool kForward = true;
+  SumValues<kTerms> values;
+
+  YF_INLINE void add(int term, Mask mask, Floats value) { values.add(term, mask, value); }
+  YF_INLINE void add_to_normalizer(Mask mask, Floats value) { values.add_to_normalizer(mask, value); }
+};
+
 // For an output that only this term uses.
 template <class Acc, class Line>
 YF_INLINE void emit(Acc& acc, int term, const InOutOf<Line>& line, int64_t at, Mask mask,
@@ -87,7 +97,7 @@ YF_INLINE void emit(Acc& acc, int term, const InOutOf<Line>& line, int64_t at, M
   acc.store(line, at, mask, acc.scaled(term, part.grad));
 }
 
-// What both passes are given.
+// What every pass is given.
 struct Call {
   Device& device;
   const Tensors& pred_tensors;
@@ -104,13 +114,17 @@ struct Call {
 
 template <int kTerms>
 struct Forward : Call {
-  static constexpr bool kForward = true;
+  static constexpr bool kForward = true, kBackward = false;
   static constexpr const Views* grads = nullptr;
   float* parts = nullptr;
   int64_t part_count = 0;
 
   // Call once, with the number of tasks of all runs.
   void reserve(int64_t tasks) { parts = device.scratch<float>(tasks * (kTerms + 1)); }
+
+  // A head with a normalizer calls this before any run, with the tasks that will add to it, less their terms.
+  template <class Body>
+  void foresee_normalizer(int64_t, int64_t, const Body&) {}
 
   // body(task, accumulator) on a team, for each task below `count`. One takes `cost` nanoseconds on a CPU.
   template <class Body>
@@ -123,15 +137,46 @@ struct Forward : Call {
   }
 };
 
+YF_INLINE float normalizer_of(double sum) { return max(static_cast<float>(sum), 1.0f); }
+
 // The gradient that reaches the loss, and those that reach its first terms. Either may be null.
 struct Upstream {
   const float *loss, *terms;
   int64_t term_count, term_stride;
 };
 
+// Finds StoreGrads' factors. Each task does so itself, since on a GPU only a kernel can read what they need.
+struct Scaling {
+  Upstream upstream;
+  const int32_t *status, *normalizer;
+  float scale;
+  int32_t normalized_terms;
+
+  Scaling(const Call& call, Upstream upstream)
+      : upstream(upstream),
+        status(call.status),
+        normalizer(call.normalized ? call.saved : nullptr),
+        scale(static_cast<float>(call.scale)),
+        normalized_terms(call.normalized_terms) {}
+
+  template <int kTerms>
+  YF_INLINE void fill(float (&factors)[kTerms]) const {
+    const int32_t is_bad = status ? status[kBadRow] : 0;
+    const float divisor = normalizer ? from_bits(*normalizer) : 1.0f,
+                of_loss = upstream.loss ? *upstream.loss : 0.0f;
+    for (int term = 0; term < kTerms; ++term) {
+      factors[term] = term < upstream.term_count ? upstream.terms[term * upstream.term_stride] : 0.0f;
+    }
+    const float plain = is_bad ? kNaN : scale, common = plain / divisor;
+    for (int term = 0; term < kTerms; ++term) {
+      factors[term] = (of_loss + factors[term]) * (term < normalized_terms ? common : plain);
+    }
+  }
+};
+
 template <int kTerms>
 struct Backward : Call {
-  static constexpr bool kForward = false;
+  static constexpr bool kForward = false, kBackward = true;
   const Views* grads;
   const Tensors& grad_tensors;
   Upstream upstream;
@@ -139,33 +184,79 @@ struct Backward : Call {
   void reserve(int64_t) {}
 
   template <class Body>
+  void foresee_normalizer(int64_t, int64_t, const Body&) {}
+
+  template <class Body>
   void run(int64_t count, int64_t cost, const Body& body) {
     const Views views = *grads;
-    const Upstream from = upstream;
-    const int32_t *rows_status = status, *normalizer = normalized ? saved : nullptr;
-    const auto factor = static_cast<float>(scale);
-    const int32_t divided = normalized_terms;
+    const Scaling scaling(*this, upstream);
     device.teams(
         count, cost, YF_TASK(int64_t task) {
           StoreGrads<kTerms> acc{views, {}};
-          const int32_t is_bad = rows_status ? rows_status[kBadRow] : 0;
-          const float divisor = normalizer ? from_bits(*normalizer) : 1.0f,
-                      of_loss = from.loss ? *from.loss : 0.0f;
-          for (int term = 0; term < kTerms; ++term) {
-            acc.factors[term] = term < from.term_count ? from.terms[term * from.term_stride] : 0.0f;
-          }
-          const float plain = is_bad ? kNaN : factor, common = plain / divisor;
-          for (int term = 0; term < kTerms; ++term) {
-            acc.factors[term] = (of_loss + acc.factors[term]) * (term < divided ? common : plain);
-          }
+          scaling.fill(acc.factors);
           body(task, acc);
         });
   }
+
+  template <class Body>
+  void run_without_sums(int64_t count, int64_t cost, const Body& body) {
+    run(count, cost, body);
+  }
 };
 
+// Forward and backward in one, which reads the prediction and computes each term once. A CPU's only.
+template <int kTerms>
+struct Fused : Forward<kTerms> {
+  static constexpr bool kBackward = true;
+  const Views* grads;
+  const Tensors& grad_tensors;
+  Upstream upstream;
+
+  template <class Body>
+  void foresee_normalizer(int64_t count, int64_t cost, const Body& body) {
+    Forward<0> alone{*this};
+    alone.reserve(count);
+    alone.run(count, cost, body);
+    this->device.template total<1>(alone.parts, alone.part_count,
+                                   [&](const double* sum) { *this->saved = to_bits(normalizer_of(*sum)); });
+  }
+
+  template <class Body>
+  void run(int64_t count, int64_t cost, const Body& body) {
+    float* parts = this->parts + this->part_count * (kTerms + 1);
+    this->part_count += this->device.template sum_teams<kTerms + 1>(count, cost, parts, task_of(body));
+  }
+
+  // For tasks that only store gradients, and that `reserve` has not counted.
+  template <class Body>
+  void run_without_sums(int64_t count, int64_t cost, const Body& body) {
+    this->device.teams(count, cost, [task = task_of(body)](int64_t i) {
+      Floats unused[kTerms + 1] = {};
+      task(i, unused);
+    });
+  }
+
+  template <class Body>
+  auto task_of(const Body& body) const {
+    return
+        [body, views = *grads, scaling = Scaling(*this, upstream)](int64_t task, Floats(&sums)[kTerms + 1]) {
+          SumAndStore<kTerms> acc{{views, {}}, {sums}};
+          scaling.fill(acc.factors);
+          body(task, acc);
+        };
+  }
+};
+
+// The nanoseconds of something that takes so long in forward, and so long in backward.
+template <class Pass>
+constexpr double cost_in(double forward, double backward) {
+  return (Pass::kForward ? forward : 0) + (Pass::kBackward ? backward : 0);
+}
+
 // Ends a head's loss.cpp.
-#define YF_DEFINE_BOTH_PASSES(AHead)                        \
-  template void AHead::loss(Forward<AHead::kTerms>&) const; \
+#define YF_DEFINE_PASSES(AHead)                                      \
+  YF_ON_CPU(template void AHead::loss(Fused<AHead::kTerms>&) const;) \
+  template void AHead::loss(Forward<AHead::kTerms>&) const;          \
   template void AHead::loss(Backward<AHead::kTerms>&) const
 
 }  // namespace yf

@@ -15,12 +15,14 @@ namespace yf {
 template <int kTerm>
 struct MaskValues {
   MaskTerm term;
+  const float* found;  // in the fused pass, each task's value, which came with the gradient
 
   YF_SHARED int32_t per_row() const { return kOnGpu ? term.tile_columns() : 1; }
   int64_t tasks() const { return int64_t{term.prototypes.count} * term.tile_rows() * per_row(); }
 
   template <class Acc>
   YF_INLINE void operator()(int64_t task, Acc& acc) const {
+    if constexpr (Acc::kBackward) return acc.add(kTerm, first_lanes(1), splat(found[task]));
     const int64_t line = task / per_row();
     const auto image = static_cast<int32_t>(line / term.tile_rows());
     const auto y = static_cast<int32_t>(line - int64_t{image} * term.tile_rows()) * kTileHeight;
@@ -29,7 +31,7 @@ struct MaskValues {
          column += per_row()) {
       sum += term.value(image, {column * kTileWidth, y});
     }
-    acc.add(kTerm, first_lanes(kLanes), term.gain * term.packs.per_point() * sum);
+    acc.add(kTerm, first_lanes(kLanes), term.weight() * sum);
   }
 };
 
@@ -73,6 +75,7 @@ struct PrototypeGrads {
   MaskTerm term;
   Bands bands;
   Planes grad;
+  float* values;  // for MaskValues, in the fused pass
 
   YF_SHARED int32_t per_slab() const { return kOnGpu ? term.tile_rows() * term.tile_columns() : bands.count; }
   int64_t tasks() const { return int64_t{grad.count} * term.packs.slabs * per_slab(); }
@@ -83,7 +86,7 @@ struct PrototypeGrads {
     const auto part = static_cast<int32_t>(task - plane * per_slab());
     const auto image = static_cast<int32_t>(plane / term.packs.slabs),
                slab = static_cast<int32_t>(plane % term.packs.slabs);
-    const Floats factor = acc.scaled(kTerm, splat(term.gain * term.packs.per_point()));
+    const Floats factor = acc.scaled(kTerm, splat(term.weight()));
     if constexpr (kOnGpu) {
       const Tile tile{part % term.tile_columns() * kTileWidth, part / term.tile_columns() * kTileHeight};
       term.differentiate_tile<false>(grad, factor, image, slab, tile, nullptr);
@@ -93,9 +96,12 @@ struct PrototypeGrads {
       term.packs.each_touching(image, band, [&](int32_t pack) { Bands::clear(sums_of(pack)); });
       for (int32_t y = band.top; y < band.bottom; y += kTileHeight) {
         clear_rows(image, slab, y, min(kTileHeight, band.bottom - y));
+        Floats sum = splat(0.0f);
         for (int32_t x = 0; x < grad.width; x += kTileWidth) {
-          term.differentiate_tile<true>(grad, factor, image, slab, {x, y}, sums_of);
+          sum += term.differentiate_tile<Acc::kForward>(grad, factor, image, slab, {x, y}, sums_of);
         }
+        if (Acc::kForward && slab == 0)
+          values[int64_t{image} * term.tile_rows() + y / kTileHeight] = sum_lanes(term.weight() * sum);
       }
     }
   }
@@ -160,7 +166,7 @@ struct CoefficientGrads {
     const Pack pack = term.packs.packs[number];
     if (m >= pack.count || pack.crop.is_empty()) return;
     const int64_t first = grad.at(term.packs.images[number], 0, 0, term.packs.points[task]);
-    const Floats factor = acc.scaled(kTerm, splat(term.gain * term.packs.per_point()));
+    const Floats factor = acc.scaled(kTerm, splat(term.weight()));
     for (int32_t p = 0; p < grad.channels; p += kLanes) {
       Floats sum = splat(0.0f);
       for (int32_t band = pack.crop.top / bands.height; band * bands.height < pack.crop.bottom; ++band) {
@@ -171,18 +177,18 @@ struct CoefficientGrads {
   }
 };
 
-// Both are dense.
-template <int kTerm, int kTerms>
-void differentiate(Backward<kTerms>& pass, const MaskTerm& term, const Planes& of_coefficients,
-                   const Planes& of_prototypes) {
+// Both gradients are dense.
+template <int kTerm, class Pass>
+void differentiate(Pass& pass, const MaskTerm& term, const Planes& of_coefficients,
+                   const Planes& of_prototypes, float* values) {
   const Bands bands(pass.device, term);
   if (kOnGpu) fill_with_zeros(pass.device, of_prototypes);
-  const PrototypeGrads<kTerm> by_tile{term, bands, of_prototypes};
-  pass.run(by_tile.tasks(), 3 * term.cost(by_tile.tasks()) + of_prototypes.pixels(), by_tile);
+  const PrototypeGrads<kTerm> by_tile{term, bands, of_prototypes, values};
+  pass.run_without_sums(by_tile.tasks(), 3 * term.cost(by_tile.tasks()) + of_prototypes.pixels(), by_tile);
   if (kOnGpu) sum_bands(pass.device, term, bands);
   fill_with_zeros(pass.device, of_coefficients);
   const CoefficientGrads<kTerm> by_point{term, bands, of_coefficients};
-  pass.run(by_point.tasks(), 100, by_point);
+  pass.run_without_sums(by_point.tasks(), 100, by_point);
 }
 
 }  // namespace yf

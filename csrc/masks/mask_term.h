@@ -13,6 +13,7 @@ struct MaskTerm {
   Packs packs;
   float gain;
 
+  YF_INLINE float weight() const { return gain * packs.per_point(); }
   YF_SHARED int32_t tile_rows() const { return (truth.height + kTileHeight - 1) / kTileHeight; }
   YF_SHARED int32_t tile_columns() const { return (truth.width + kTileWidth - 1) / kTileWidth; }
 
@@ -131,31 +132,35 @@ struct MaskTerm {
     });
   }
 
-  // Writes a tile of the prototypes' gradient, if a pack touches it. With kBoth, also adds to the
-  // coefficients' gradients, at sums_of(pack).
-  template <bool kBoth, class SumsOf>
-  YF_INLINE void differentiate_tile(const Planes& grad, Floats factor, int32_t image, int32_t slab, Tile tile,
-                                    SumsOf sums_of) const {
-    if (!packs.any_touches(image, tile.bounds())) return;
+  // Writes a tile of the prototypes' gradient, if a pack touches it. A CPU also adds to the coefficients'
+  // gradients, at sums_of(pack). With kWithValue, it gives what value() does.
+  template <bool kWithValue, class SumsOf>
+  YF_INLINE Floats differentiate_tile(const Planes& grad, Floats factor, int32_t image, int32_t slab,
+                                      Tile tile, SumsOf sums_of) const {
+    Floats value = splat(0.0f);
+    if (!packs.any_touches(image, tile.bounds())) return value;
     const HeldPrototypes held(prototypes, image, slab, tile);
     Patch sums, turned;
     sums.clear();
-    if constexpr (kBoth) turn(held.patch, turned);
+    if constexpr (!kOnGpu) turn(held.patch, turned);
     TileMasks used = {};
     Labels labels;
     packs.each_touching(image, tile.bounds(), [&](int32_t number) {
       const Work work = prepare(held, number, labels);
-      each_error(held, work, labels, [&](int32_t first, const auto& d) {
-        add_to_prototypes(d, work.held + first, labels.inside, sums);
-        if constexpr (kBoth) {
+      each_miss(held, work, labels, [&](int32_t first, auto& t) {
+        if constexpr (kWithValue) value += work.pack.weight * cross_entropy(t, labels.inside);
+        to_errors(t, labels, work.pack.weight);
+        add_to_prototypes(t, work.held + first, labels.inside, sums);
+        if constexpr (!kOnGpu) {
           Exchange exchange;
-          add_to_coefficients(d, turned, exchange, sums_of(number) + first);
+          add_to_coefficients(t, turned, exchange, sums_of(number) + first);
         }
       });
       YF_UNROLL
       for (int v = 0; v < kTileVectors; ++v) used[v] = used[v] | labels.inside[v];
     });
     sums.store(grad, image, slab, tile, used, factor);
+    return value;
   }
 
   // A coefficient that is NaN stays inside its crop.

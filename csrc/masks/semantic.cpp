@@ -54,8 +54,8 @@ const int32_t* label_pixels(Device& device, const TrueMasks& given, const Planes
   return labels;
 }
 
-Semantic read_semantic(Device& device, const TrueMasks& masks, Planes logits, Planes* grad, float gain,
-                       const int32_t* matched) {
+Semantic read_semantic(Device& device, const TrueMasks& masks, Planes logits, Planes* grad,
+                       bool needs_entropy, float gain, const int32_t* matched) {
   const int32_t* labels = label_pixels(device, masks, logits);
   if (logits.flattened().height == 1 && (!grad || grad->flattened().height == 1)) {
     logits = logits.flattened();
@@ -65,7 +65,6 @@ Semantic read_semantic(Device& device, const TrueMasks& masks, Planes logits, Pl
   const int64_t tasks = int64_t{logits.count} * logits.channels * pieces.count;
   Semantic::Sums* sums = device.scratch<Semantic::Sums>(tasks);
   const Semantic term{logits, pieces, labels, sums, gain, matched};
-  const bool needs_entropy = !grad;
   device.teams(
       tasks, 20 + pieces.pixels_each() / 2, YF_TASK(int64_t task) {
         Floats entropy = splat(0.0f), shared = splat(0.0f), total = splat(0.0f);

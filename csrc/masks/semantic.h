@@ -50,10 +50,10 @@ struct Semantic {
   }
 };
 
-// Finds each pixel's class, and the sums. `grad` is null in forward; in backward it may be changed to the
+// Finds each pixel's class, and the sums. `grad` may be null, or else may be changed to the
 // same elements in other rows.
-Semantic read_semantic(Device& device, const TrueMasks& masks, Planes logits, Planes* grad, float gain,
-                       const int32_t* matched);
+Semantic read_semantic(Device& device, const TrueMasks& masks, Planes logits, Planes* grad,
+                       bool needs_entropy, float gain, const int32_t* matched);
 
 // A task is a plane.
 template <int kTerm>

@@ -205,6 +205,9 @@ def _round(backend, device, rng):
 
     options = {"image_size": size, "seen": 0, **dict(zip(extras, targets[1:], strict=True))}
     result = loss_cases.run(pred, targets[0], head, backend, device, **options)
+    if backend == "cpu":  # the third call runs both passes as one
+        fused = [loss_cases.run(pred, targets[0], head, backend, device, **options) for _ in range(2)][1]
+        torch.testing.assert_close(tuple(fused), tuple(result), rtol=0, atol=0, equal_nan=True)
     if ordinary:
         _compare(result, pred, targets[0], head, options)
     with poisoned_memory(backend):

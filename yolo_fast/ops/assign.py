@@ -9,10 +9,10 @@ from yolo_fast import backends, reference
 from yolo_fast.geometry import Prediction, Shape, as_tensors, check_image_size
 from yolo_fast.heads import Head, check_head
 from yolo_fast.ops.library import define_without_gradient, profiled
-from yolo_fast.ops.loss_passes import Tensors, check_arguments, checked_plan, stage
+from yolo_fast.ops.loss_passes import Tensors, check_arguments, check_values, checked_plan, stage
 from yolo_fast.ops.plan import head_of
 from yolo_fast.reference.assign import check_assignable
-from yolo_fast.targets import as_extras, check_extra_values, check_layout, check_rows
+from yolo_fast.targets import as_extras, check_layout
 from yolo_fast.torch_internals import is_plain
 
 
@@ -52,11 +52,10 @@ def _assign(
     plan = checked_plan(pred, targets, None, spec, image_size, True, assigning=True)
     check_assignable(plan.head)
     kernels = backends.kernels(backend, pred[0].device, "assign", spec)
-    check_extra_values(targets, plan.head)
     staged = targets if kernels.name == "cpu" else stage(targets, plan, pred[0].device, check=True)
     results = _results(pred[0], plan.geometry.batch, plan.geometry.boxes)
     if kernels.run("assign", plan, pred, staged, *results):
-        check_rows(targets[0], plan.geometry.batch, plan.head)
+        check_values(targets, plan)
     return results
 
 

@@ -133,7 +133,7 @@ def _run(
         detached = [tensor.detach() for tensor in targets]
         return TransformedLoss.apply(Call(len(pred), options), seen, *pred, *detached)[:3]
     if is_plain(pred + targets):
-        return _apply_plain((targets, seen, options, with_terms), *pred)
+        return _apply_plain((targets, seen, options, with_terms, torch.is_grad_enabled()), *pred)
     return forward_op(pred, [tensor.detach() for tensor in targets], seen, *options)[:3]
 
 
@@ -153,8 +153,13 @@ def _keep(
 def _gradients(ctx: Any, grad_loss: Tensor | None, grad_terms: Tensor | None) -> list[Tensor]:
     (seen, saved, *tensors), (levels, options) = ctx.saved_tensors, ctx.call
     given = [grad for grad in (grad_loss, grad_terms) if grad is not None]
+    forecast, early, ctx.early = ctx.forecast, ctx.early, None
     # With create_graph, only the registered op leaves a node that refuses a second derivative.
-    run = loss_passes.backward if not torch.is_grad_enabled() and is_plain(tensors + given) else backward_op
+    is_direct = not torch.is_grad_enabled() and is_plain(tensors + given)
+    if is_direct and forecast and (grads := forecast.settle(early, grad_loss, grad_terms)):
+        return grads
+    del early  # before others take their place
+    run = loss_passes.backward if is_direct else backward_op
     return run(grad_loss, grad_terms, tensors[:levels], tensors[levels:], seen, saved, *options)
 
 
@@ -163,12 +168,17 @@ class _PlainLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *pred: Tensor) -> tuple[Tensor | None, ...]:
-        targets, seen, options, with_terms = call
+        targets, seen, options, with_terms, is_recorded = call
         spec, image_size, mean, backend = options
-        loss, terms, dropped, saved = loss_passes.forward(
-            pred, targets, seen, spec, image_size, mean, backend, with_terms
+        plan = loss_passes.checked_plan(pred, targets, seen, spec, image_size, mean)
+        kernels = backends.kernels(backend, pred[0].device, "yolo_loss", spec)
+        forecast = plan.forecast if kernels.name == "cpu" and is_recorded else None
+        early = forecast.begin(pred) if forecast and any(ctx.needs_input_grad) else None
+        loss, terms, dropped, saved = loss_passes.run_forward(
+            plan, kernels, pred, targets, seen, with_terms, early
         )
         _keep(ctx, pred, targets, seen, saved, options)
+        ctx.forecast, ctx.early = forecast, early
         return (loss, terms, dropped) if with_terms else (loss,)
 
     @staticmethod
@@ -182,6 +192,7 @@ _apply_plain = plain_apply(_PlainLoss)
 def _setup_op(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     pred, targets, seen, *options = inputs
     _keep(ctx, pred, targets, seen, output[3], options)
+    ctx.forecast = ctx.early = None
     ctx.no_gradients = ([None] * len(targets), *[None] * (len(inputs) - 2))
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from yolo_fast import backends
 from yolo_fast.geometry import Geometry, Shape
 from yolo_fast.heads import Head
+from yolo_fast.ops.forecast import EarlyGradients
 from yolo_fast.ops.library import check_tensors
 from yolo_fast.ops.plan import Plan, head_of
 from yolo_fast.reference.loss import check_encoding
@@ -18,6 +19,7 @@ from yolo_fast.targets import check_extra_values, check_rows, check_targets
 from yolo_fast.transfers import to_device
 
 Tensors = Sequence[Tensor]
+Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 _MAX_CHECKED = 1024
 _checked: dict[tuple[Any, ...], Plan] = {}  # by everything that check_arguments looks at
@@ -31,22 +33,37 @@ def forward(
     image_size: Shape | None,
     mean: bool,
     backend: str | None,
+) -> Results:
+    """Loss, terms, dropped and saved."""
+    plan = checked_plan(pred, targets, seen, spec, image_size, mean)
+    return run_forward(
+        plan, backends.kernels(backend, pred[0].device, "yolo_loss", spec), pred, targets, seen
+    )
+
+
+def run_forward(
+    plan: Plan,
+    kernels: backends.Kernels,
+    pred: Tensors,
+    targets: Tensors,
+    seen: Tensor | None,
     complete: bool = True,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """Loss, terms, dropped and saved. With ``complete=False``, terms and dropped are not allocated."""
-    plan, first = checked_plan(pred, targets, seen, spec, image_size, mean), pred[0]
-    device, rows = first.device, targets[0]
-    kernels = backends.kernels(backend, device, "yolo_loss", spec)
-    if len(targets) > 1 and not plan.encoded:
-        check_extra_values(targets, plan.head)
-    if kernels.name != "cpu":
-        targets = stage(targets, plan, device, check=True)
-    loss, terms, dropped, saved = _results(first, plan.terms, plan.saved, complete)
-    if kernels.run("loss_forward", plan, pred, targets, seen, loss, terms, dropped, saved):
-        check_rows(rows, plan.geometry.batch, plan.head)
-    if plan.encoded and kernels.name == "cpu" and math.isnan(loss.item()):
+    early: EarlyGradients | None = None,
+) -> Results:
+    """With ``complete=False``, terms and dropped are not allocated. It also fills any ``early``."""
+    first, on_cpu = pred[0], kernels.name == "cpu"
+    if not on_cpu:
+        targets = stage(targets, plan, first.device, check=True)
+    results = _results(first, plan.terms, plan.saved, complete)
+    if early is None:
+        has_bad_row = kernels.run("loss_forward", plan, pred, targets, seen, *results)
+    else:
+        has_bad_row = kernels.run("loss_fused", plan, pred, targets, seen, *results, *early[0], early[1])
+    if has_bad_row:
+        check_values(targets, plan)
+    if plan.encoded and on_cpu and math.isnan(results[0].item()):
         check_encoding(targets, plan.head)  # the kernels give NaN for one that is not this head's
-    return loss, terms, dropped, saved
+    return results
 
 
 def backward(
@@ -103,9 +120,7 @@ def fake_backward(
     return [torch.empty_like(tensor) for tensor in pred]
 
 
-def _results(
-    like: Tensor, terms: int, saved: int, complete: bool
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+def _results(like: Tensor, terms: int, saved: int, complete: bool) -> Results:
     return (
         like.new_empty((), dtype=torch.float32),
         like.new_empty(terms, dtype=torch.float32) if complete else None,
@@ -114,10 +129,16 @@ def _results(
     )
 
 
+def check_values(targets: Tensors, plan: Plan) -> None:
+    """Raise for the first bad row, or bad extra target. It takes longer than a kernel takes to notice one."""
+    check_rows(targets[0], plan.geometry.batch, plan.head)
+    check_extra_values(targets, plan.head)
+
+
 def stage(targets: Tensors, plan: Plan, device: torch.device, check: bool) -> Tensors:
     """Bring the targets to a GPU. With ``check``, those that come from the CPU are checked there first."""
     if check and targets[0].is_cpu and not plan.encoded:
-        check_rows(targets[0], plan.geometry.batch, plan.head)
+        check_values(targets, plan)
     elif check and plan.encoded and all(tensor.is_cpu for tensor in targets):
         check_encoding(targets, plan.head)
     if plan.pinned:

@@ -7,6 +7,7 @@ import torch
 from yolo_fast import heads
 from yolo_fast.geometry import Geometry
 from yolo_fast.heads import Head
+from yolo_fast.ops.forecast import Forecast
 from yolo_fast.transfers import PinnedTable
 
 # The kernels number images, and the boxes of one image, in 32 bits, with room to step past the last.
@@ -32,6 +33,7 @@ class Plan:
             )
         self.head, self.geometry = head, geometry
         self.packed: object = None
+        self.forecast = Forecast()
         self.table = head.kernel_table()
         if self.table is not None and device.type == "cuda":
             self.pinned = PinnedTable(self.table, device)

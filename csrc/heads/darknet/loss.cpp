@@ -144,7 +144,7 @@ void run_terms(const AHead& head, Pass& pass, const Spans& spans, const Targets&
                const Groups& groups, int64_t objects) {
   pass.reserve(spans.count());
   pass.run(spans.count(),
-           spans.cost(Pass::kForward ? 8 : 2 + head.num_classes / 8) +
+           spans.cost(cost_in<Pass>(8, 2 + head.num_classes / 8)) +
                spans.share_of(objects) * (100 + 2 * head.num_classes),
            DarknetTerms<AHead, Targets>{head, pass.pred, spans, targets, groups, pass.seen, pass.saved});
 }
@@ -177,7 +177,7 @@ void V3::loss(Pass& pass) const {
   darknet_loss(*this, pass);
 }
 
-YF_DEFINE_BOTH_PASSES(V2);
-YF_DEFINE_BOTH_PASSES(V3);
+YF_DEFINE_PASSES(V2);
+YF_DEFINE_PASSES(V3);
 
 }  // namespace yf

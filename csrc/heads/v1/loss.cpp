@@ -199,11 +199,11 @@ void V1::loss(Pass& pass) const {
   const Spans spans(*this, {&pass.pred, &encoded, pass.grads}, true);
   const int64_t objects_each = pass.encoded ? 2 : min(spans.share_of(cells.objects.count), int64_t{boxes});
   pass.reserve(spans.count());
-  pass.run(spans.count(), spans.cost(Pass::kForward ? 1 : 3) + objects_each * (80 + num_classes / 4),
+  pass.run(spans.count(), spans.cost(cost_in<Pass>(1, 3)) + objects_each * (80 + num_classes / 4),
            V1Terms{*this, pass.encoded, pass.pred, encoded, spans, cells});
 }
 
-YF_DEFINE_BOTH_PASSES(V1);
+YF_DEFINE_PASSES(V1);
 
 const int32_t* V1::encode(Device& device, const Tensor& rows, const Tensors& tensors) const {
   const V1& head = *this;

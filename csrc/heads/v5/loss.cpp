@@ -201,7 +201,7 @@ void V5::loss(Pass& pass) const {
   const int64_t rows = entries.objects.count;
   const int64_t label_tasks = kSplitsSpans && num_classes > 1 ? rows * entries.anchors * kSteps : 0;
   const int64_t cost =
-      spans.cost(Pass::kForward ? 6 : 2 + num_classes / 8) + spans.share_of(10 * rows) * (100 + num_classes);
+      spans.cost(cost_in<Pass>(6, 2 + num_classes / 8)) + spans.share_of(10 * rows) * (100 + num_classes);
   pass.reserve(spans.count() + label_tasks);
   if constexpr (kSplitsSpans && !Pass::kForward) {
     const ChainsAndNegatives first{{*this, pass.pred, spans, entries, logits}};
@@ -214,6 +214,6 @@ void V5::loss(Pass& pass) const {
   }
 }
 
-YF_DEFINE_BOTH_PASSES(V5);
+YF_DEFINE_PASSES(V5);
 
 }  // namespace yf

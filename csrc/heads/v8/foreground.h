@@ -153,7 +153,8 @@ struct Foreground {
       Floats entropy = log(softmax.total);
       bins.each([&](int32_t bin, Floats logit) { entropy += weighted(label(bin), softmax.peak - logit); });
       acc.add(AHead::kDistance, points.mask, weight * entropy);
-    } else {
+    }
+    if constexpr (Acc::kBackward) {
       softmax.weights.each([&](int32_t bin, Floats of_bin) {
         const Floats p = of_bin * per_total;
         acc.store(sides, bin, points.mask,
@@ -161,6 +162,24 @@ struct Foreground {
                       acc.scaled(AHead::kDistance, weight * (p - label(bin))));
       });
     }
+  }
+};
+
+// What Foreground adds to the normalizer, in the same lanes and order.
+struct WeightSum {
+  Head head;
+  Spans spans;
+  Matches matches;
+
+  template <class Acc>
+  YF_INLINE void operator()(int64_t task, Acc& acc) const {
+    const Span span = spans.at(head, task);
+    const int32_t* links = matches.matched_gt + span.box;
+    pack_marked<4>(links, span.count, [&](Ints places, Mask mask) {
+      mask = mask & (MatchedPoints::side() == 0);
+      acc.add_to_normalizer(mask, matches.weight(gather(matches.weights + span.box, places, mask),
+                                                 gather(links, places, mask) - 1, mask));
+    });
   }
 };
 
@@ -187,10 +206,11 @@ void run_detection_terms(Pass& pass, const AHead& head, const Objects& objects, 
   const Spans spans(head, {&pass.pred});
   const int64_t matched_each = min(spans.share_of(int64_t{head.top_k} * objects.count), int64_t{kTaskBoxes});
   pass.normalized_terms = AHead::kWeightedTerms;
+  pass.foresee_normalizer(spans.count(), spans.cost(0.2) + 5 * matched_each, WeightSum{head, spans, matches});
   pass.reserve(background.tasks() + spans.count() + more_tasks);
   pass.run(background.tasks(), background.cost(), background);
   pass.run(spans.count(),
-           spans.cost(Pass::kForward ? 0.2 : head.reg_max) + matched_each * (50 + 20 * head.reg_max),
+           spans.cost(cost_in<Pass>(0.2, head.reg_max)) + matched_each * (50 + 20 * head.reg_max),
            Foreground<AHead, BoxTerm>{head, pass.pred, spans, objects, matches, weights, box_term});
 }
 

@@ -21,7 +21,7 @@ void V8::loss(Pass& pass) const {
   run_detection_terms(pass, *this, objects, matches, UprightBoxTerm{});
 }
 
-YF_DEFINE_BOTH_PASSES(V8);
+YF_DEFINE_PASSES(V8);
 
 const int32_t* V8::assign(Device& device, const Tensors& pred, const Tensors& targets,
                           AssignResults results) const {

@@ -158,7 +158,7 @@ void V8Obb::loss(Pass& pass) const {
   run_detection_terms(pass, *this, objects, matches, RotatedBoxTerm{reader.angles});
 }
 
-YF_DEFINE_BOTH_PASSES(V8Obb);
+YF_DEFINE_PASSES(V8Obb);
 
 const int32_t* V8Obb::assign(Device& device, const Tensors& pred, const Tensors& targets,
                              AssignResults results) const {

@@ -228,16 +228,16 @@ void V8Pose::loss(Pass& pass) const {
   run_detection_terms(pass, *this, objects, matches, UprightBoxTerm{}, spans.count());
   const int64_t matched_each = min(spans.share_of(int64_t{top_k} * objects.count), int64_t{kTaskBoxes});
   pass.run(spans.count(),
-           spans.cost(Pass::kForward ? 0.2 : num_keypoints / 2.0) + matched_each * 15 * num_keypoints,
+           spans.cost(cost_in<Pass>(0.2, num_keypoints / 2.0)) + matched_each * 15 * num_keypoints,
            KeypointTerms{*this, pass.pred, spans, objects, matches.matched_gt,
                          count_matched(device, *this, matches.matched_gt), reader.keypoints});
-  if constexpr (!Pass::kForward) {  // YOLO26's sigmas, which only its flow term uses
+  if constexpr (Pass::kBackward) {  // YOLO26's sigmas, which only its flow term uses
     if (pass.grad_tensors.size() == 4)
       device.fill(pass.grad_tensors[3].data.address, 0, pass.grad_tensors[3].bytes());
   }
 }
 
-YF_DEFINE_BOTH_PASSES(V8Pose);
+YF_DEFINE_PASSES(V8Pose);
 
 const int32_t* V8Pose::assign(Device& device, const Tensors& pred, const Tensors& targets,
                               AssignResults results) const {

@@ -28,34 +28,38 @@ void V8Seg::loss(Pass& pass) const {
   const bool resizes = !prototypes.has_size_of(masks.planes), has_semantic = pred.size() > kSemanticLogits;
   const MaskTerm term{resizes ? resized(device, prototypes, masks.planes) : prototypes, masks.planes,
                       make_packs(device, *this, masks, matches.matched_gt, top_k, coefficients), lambda_mask};
-  const auto semantic = [&](Planes* grad) {
-    return read_semantic(device, masks, Planes::of(pred[kSemanticLogits]), grad, lambda_semantic,
-                         term.packs.matched);
-  };
-  const MaskValues<kMask> values{term};
+  MaskValues<kMask> values{term, nullptr};
   const int64_t class_planes = has_semantic ? int64_t{batch} * num_classes : 0;
   run_detection_terms(pass, *this, masks.objects, matches, UprightBoxTerm{}, values.tasks() + class_planes);
 
-  if constexpr (Pass::kForward) {
-    pass.run(values.tasks(), term.cost(values.tasks()), values);
-    if (has_semantic) pass.run(class_planes, 50, SemanticValues<kSemantic>{semantic(nullptr)});
-  } else {
+  Planes of_logits{};
+  if constexpr (Pass::kBackward) {
     const Planes of_prototypes = Planes::of(pass.grad_tensors[kPrototypes]);
     const Planes of_resized = resizes
                                   ? Planes::make<float>(device, DType::kFloat32, batch, prototypes.channels,
                                                         masks.planes.height, masks.planes.width)
                                   : of_prototypes;
-    differentiate<kMask>(pass, term, Planes::of_points(pass.grad_tensors[kCoefficients]), of_resized);
+    float* found = Pass::kForward ? device.scratch<float>(values.tasks()) : nullptr;
+    differentiate<kMask>(pass, term, Planes::of_points(pass.grad_tensors[kCoefficients]), of_resized, found);
+    values.found = found;
     if (resizes) resize_backward(device, of_resized, of_prototypes);
-    if (!has_semantic) return;
-    Planes of_logits = Planes::of(pass.grad_tensors[kSemanticLogits]);
-    const Semantic sums = semantic(&of_logits);
-    pass.run(class_planes * sums.pieces.count, 20 + sums.pieces.pixels_each(),
-             SemanticGrads<kSemantic>{sums, of_logits});
+    if (has_semantic) of_logits = Planes::of(pass.grad_tensors[kSemanticLogits]);
+  }
+  if constexpr (Pass::kForward)
+    pass.run(values.tasks(), Pass::kBackward ? 1 : term.cost(values.tasks()), values);
+  if (!has_semantic) return;
+
+  const Semantic semantic =
+      read_semantic(device, masks, Planes::of(pred[kSemanticLogits]), Pass::kBackward ? &of_logits : nullptr,
+                    Pass::kForward, lambda_semantic, term.packs.matched);
+  if constexpr (Pass::kForward) pass.run(class_planes, 50, SemanticValues<kSemantic>{semantic});
+  if constexpr (Pass::kBackward) {
+    pass.run_without_sums(class_planes * semantic.pieces.count, 20 + semantic.pieces.pixels_each(),
+                          SemanticGrads<kSemantic>{semantic, of_logits});
   }
 }
 
-YF_DEFINE_BOTH_PASSES(V8Seg);
+YF_DEFINE_PASSES(V8Seg);
 
 const int32_t* V8Seg::assign(Device& device, const Tensors& pred, const Tensors& targets,
                              AssignResults results) const {

@@ -12,6 +12,19 @@ YF_INLINE IouWithGrad matched_iou(const Centred& box, const Centred& truth) {
   return iou_with_grad(to_rectangles(box), to_rectangles(truth), 1e-16f);
 }
 
+struct MatchedCount {
+  Head head;
+  Spans spans;
+  const int32_t* matched_gt;
+
+  template <class Acc>
+  YF_INLINE void operator()(int64_t task, Acc& acc) const {
+    const Span span = spans.at(head, task);
+    for (int32_t i = 0; i < span.count; i += kLanes)
+      acc.add_to_normalizer(load(matched_gt + span.box + i, first_lanes(span.count - i)) > 0, splat(1.0f));
+  }
+};
+
 struct YoloxTerms {
   Yolox head;
   Views pred;
@@ -91,13 +104,14 @@ void Yolox::loss(Pass& pass) const {
   pass.status = objects.status;
   const Spans spans(*this, {&pass.pred, pass.grads});
   const int64_t matched_each = spans.share_of(3 * int64_t{objects.count});
+  pass.foresee_normalizer(spans.count(), spans.cost(0.1), MatchedCount{*this, spans, matched_gt});
   pass.reserve(spans.count());
   pass.run(spans.count(),
-           spans.cost(Pass::kForward ? 2 : 2 + num_classes / 8) + matched_each * (100 + 3 * num_classes),
+           spans.cost(cost_in<Pass>(2, 2 + num_classes / 8)) + matched_each * (100 + 3 * num_classes),
            YoloxTerms{*this, pass.pred, spans, objects, matched_gt});
 }
 
-YF_DEFINE_BOTH_PASSES(Yolox);
+YF_DEFINE_PASSES(Yolox);
 
 // A point's weight is its class target: the IoU of its box with its object.
 const int32_t* Yolox::assign(Device& device, const Tensors& tensors, const Tensors& targets,

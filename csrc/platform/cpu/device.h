@@ -15,6 +15,8 @@ namespace yf {
 // of a stream in float32, so fewer lanes get shorter tasks.
 constexpr int kTaskBoxes = 1024, kTaskElements = 1024 * kLanes;
 
+#define YF_ON_CPU(...) __VA_ARGS__
+
 class Device {
  public:
   explicit Device(const Context& context) : threads_(context.threads) {}

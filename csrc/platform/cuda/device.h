@@ -111,6 +111,8 @@ __global__ void __launch_bounds__(kTotalThreads)
   if (threadIdx.x == 0) finish(totals);
 }
 
+#define YF_ON_CPU(...)
+
 class Device {
  public:
   // Python has made the device current for torch, and restores the earlier one.
