@@ -2,7 +2,7 @@
 // these members. Rows and boxes come one per lane, and everything is in pixels.
 #pragma once
 
-#include "assign/points.h"
+#include "assign/needed_vectors.h"
 #include "geometry/ciou.h"
 #include "heads/v8/head.h"
 
@@ -48,31 +48,32 @@ struct BoxRule {
   PointFields fields;
 
   // Fills the fields. One side at a time, so that few rows of logits are read at once.
-  YF_INLINE void decode(const Span& span) const {
-    decode_sides(span, [&](int side, int32_t i, Floats distance) {
+  YF_INLINE void decode(const Span& span, const NeededVectors& needed) const {
+    decode_sides(span, needed, [&](int side, int32_t i, Floats distance) {
       return V8::edge(cells_from(head, span.place, lane_index() + i), side, distance) *
              head.levels[span.place.level].stride;
     });
-    for (int32_t i = 0; i < span.count; i += kLanes) {
-      const Mask mask = first_lanes(span.count - i);
+    needed.each([&](int32_t i, Mask mask, NeededVectors::Ahead) {
       const auto edge = [&](int side) { return fields.load(side, span.box + i, 1, mask); };
       store(fields.at(4, span.box + i), mask, by_corners(edge(0), edge(1), edge(2), edge(3)).angle);
-    }
+    });
   }
 
   // Stores value(side, i, distance) in the first four fields.
   template <class Value>
-  YF_INLINE void decode_sides(const Span& span, Value value) const {
+  YF_INLINE void decode_sides(const Span& span, const NeededVectors& needed, Value value) const {
     const Cursor bins = pred.at(head, Part::kBox, span.place);
     YF_NO_UNROLL
     for (int side = 0; side < 4; ++side) {
-      for (int32_t i = 0; i < span.count; i += kLanes) {
-        const Mask mask = first_lanes(span.count - i);
-        bins.moved(i, int64_t{side} * head.reg_max).look_ahead(head.reg_max);
+      needed.each([&](int32_t i, Mask mask, NeededVectors::Ahead ahead) YF_INLINE_LAMBDA {
+        bins.moved(ahead.first, int64_t{side + ahead.walks} * head.reg_max).prefetch_vector(head.reg_max);
         store(fields.at(side, span.box + i), mask, value(side, i, head.distance(bins.moved(i), side, mask)));
-      }
+      });
     }
   }
+
+  // An upright box around `region` that takes little work.
+  YF_INLINE Rectangles reach(const Centred& box) const { return region(Ints{}, box, Mask{}); }
 
   // Where an object looks for points; an upright box around that; and which of some cells' points lie in it.
   YF_INLINE Rectangles region(Ints, const Centred& box, Mask) const {
@@ -106,17 +107,17 @@ struct BoxRule {
   }
 };
 
-// A Rule whose fields are filled for the images that have objects.
+// A Rule whose fields are filled at least for the points that are inside an object.
 template <class Rule>
 Rule decoded(Device& device, Rule rule, const Groups& groups) {
   const int64_t points = int64_t{rule.head.batch} * rule.head.boxes;
   rule.fields = {device.scratch<float>(Rule::kFields * points), points};
   const Spans spans(rule.head, {&rule.pred});
-  const int32_t* counts = groups.counts;
   device.teams(
       spans.count(), spans.cost(5 + 2 * rule.head.reg_max), YF_TASK(int64_t task) {
         const Span span = spans.at(rule.head, task);
-        if (counts[span.place.image] > 0) rule.decode(span);
+        if (groups.counts[span.place.image] == 0) return;
+        rule.decode(span, {rule.head, groups, span, [&](const Centred& box) { return rule.reach(box); }});
       });
   return rule;
 }

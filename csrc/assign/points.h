@@ -81,32 +81,40 @@ class Claims {
   }
 
   // Gives each contested point to its image's first object of highest value, whether it claimed the point or
-  // not. assigner.values_at(place) gives a function value(first place in the groups, mask, floor), which may
-  // give any value below the floor for one that is.
+  // not. Objects come one per lane, with their boxes in pixels. One that fails assigner.may_win(place, boxes)
+  // has kLeastValue. For the others assigner.values_at(place) gives a function value(rows, boxes, mask,
+  // floor), which may give any value below the floor for one that is.
   template <class Assigner>
-  void resolve(Device& device, const Groups& groups, int64_t cost, const Assigner& assigner) const {
+  void resolve(Device& device, const Head& head, const Groups& groups, int64_t cost,
+               const Assigner& assigner) const {
     const Claims claims = *this;
     device.teams_up_to(
-        count_, most_, cost, YF_TASK(int64_t i) { claims.resolve_one(i, groups, assigner); });
+        count_, most_, cost, YF_TASK(int64_t i) { claims.resolve_one(i, head, groups, assigner); });
   }
 
   template <class Assigner>
-  YF_INLINE void resolve_one(int64_t i, const Groups& groups, const Assigner& assigner) const {
+  YF_INLINE void resolve_one(int64_t i, const Head& head, const Groups& groups,
+                             const Assigner& assigner) const {
     const PointOfImage contested = contested_[i];
+    const Place where = head.place_of(contested.image, contested.point);
     const int64_t begin = groups.begin(contested.image);
-    const int32_t count = groups.counts[contested.image];
-    const auto value_of = assigner.values_at(contested);
-    Floats best = splat(-kInfinity);
+    const auto value_of = assigner.values_at(where);
+    float floor = Assigner::kLeastValue;
+    Floats best = splat(floor);
     Ints place = splat(0);
-    float floor = -kInfinity;
-    for (int32_t first = 0; first < count; first += kLanes) {
-      const Mask mask = first_lanes(count - first);
-      const Floats values = select(mask, with_nan_first(value_of(begin + first, mask, floor)), -kInfinity);
-      if (!any(values > floor)) continue;
-      floor = max_lanes(values);
-      place = select(values > best, lane_index() + first, place);
+    Centred boxes;
+    const auto may_win = [&](int32_t first, Mask mask) {
+      boxes = in_pixels(head, groups.boxes(begin + first, mask));
+      return mask & assigner.may_win(where, boxes);
+    };
+    each_passing(groups.counts[contested.image], may_win, [&](Ints places, Mask mask) {
+      const Ints rows = gather(groups.rows + begin, places, mask);
+      if (kPacksPassing) boxes = in_pixels(head, groups.boxes(begin, places, mask));
+      const Floats values = select(mask, with_nan_first(value_of(rows, boxes, mask, floor)), -kInfinity);
+      place = select(values > best, places, place);
       best = max(best, values);
-    }
+      floor = max_lanes(best);
+    });
     const int32_t winner = min_lanes(select(best == floor, place, INT32_MAX));
     if (is_leader()) *at(contested) = groups.rows[begin + winner] + 1;
   }

@@ -107,7 +107,7 @@ struct SimOta {
         const Floats iou =
             overlap(to_rectangles(candidates.boxes(candidates.begin(image) + first, mask)), truth).iou;
         const Mask counts = mask & (iou >= top.floor().value) & (iou > 0.0f);
-        if (any(counts)) top.offer(counts, iou, lane_index() + first);
+        if (!top.can_skip(counts)) top.offer(counts, iou, lane_index() + first);
       }
     };
     choose_top_k(head.top_k, 0.0f, scan,
@@ -153,21 +153,23 @@ struct SimOta {
                  [&](Mask mask, Floats, Ints points) { claims.claim(object.image, row, mask, points); });
   }
 
-  // For Claims::resolve: minus the point's cost for each object.
-  YF_INLINE auto values_at(PointOfImage contested) const {
-    const Place place = head.place_of(contested.image, contested.point);
+  // For Claims::resolve: a point's value is minus its cost.
+  static constexpr float kLeastValue = -kInfinity;
+
+  YF_INLINE Mask may_win(Place place, const Centred& truth) const {
+    return near_wins ? is_near(head, place.level, in_every_lane(place), truth) : first_lanes(kLanes);
+  }
+
+  YF_INLINE auto values_at(Place place) const {
     const OneCell point{pred.at(head, Part::kBox, place)};
     return
         [this, place, point, box = head.to_box(place.level, in_every_lane(place), load_code(point, Mask{})),
          objectness = sigmoid(point.load(4, Mask{})),
-         background = splat(backgrounds[head.box_in_batch(place)])](int64_t first, Mask mask, float) {
-          const Centred truth = in_pixels(head, groups.boxes(first, mask));
-          const Mask near = mask & is_near(head, place.level, in_every_lane(place), truth);
-          if (near_wins) mask = near;
-          if (!any(mask)) return splat(-kInfinity);
-          const Floats logits = point.at.picked(splat(0), load(groups.labels + first, mask)).load(5, mask);
-          return select(mask, minus_cost(head, box, truth, background, score_of(logits, objectness), near),
-                        -kInfinity);
+         background = splat(backgrounds[head.box_in_batch(place)])](Ints rows, const Centred& truth,
+                                                                    Mask mask, float) {
+          const Floats logits = point.at.picked(splat(0), gather(objects.label, rows, mask)).load(5, mask);
+          return minus_cost(head, box, truth, background, score_of(logits, objectness),
+                            is_near(head, place.level, in_every_lane(place), truth));
         };
   }
 };
@@ -206,7 +208,7 @@ Objects assign_simota(Device& device, const Yolox& head, const Views& pred, cons
       YF_TASK(int64_t task) { assigner.list_candidates(assigner.spans.at(assigner.head, task)); });
   device.blocks(
       objects.count, 1500, YF_TASK(int64_t row) { assigner.claim_cheapest(static_cast<int32_t>(row)); });
-  assigner.claims.resolve(device, assigner.groups, 200 + objects.count / max(head.batch, 1), assigner);
+  assigner.claims.resolve(device, head, assigner.groups, 200 + objects.count / max(head.batch, 1), assigner);
   return objects;
 }
 

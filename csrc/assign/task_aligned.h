@@ -3,7 +3,7 @@
 // a contested point goes to the object that it overlaps most, and a point's weight is its metric, scaled so
 // that the object's best equals its best overlap.
 //
-// No tensor of objects by points exists: a block ranks the points inside one object in registers. Everything
+// No tensor of objects by points exists: a block ranks the points inside one object. Everything
 // is in pixels. A Rule says what "inside" and "overlap" mean (overlap_rule.h has the plain one).
 #pragma once
 
@@ -35,6 +35,40 @@ YF_INLINE Floats align_metric(const V8& head, Floats logit, Floats overlap) {
   return power(sigmoid(logit), head.alpha) * power(overlap, head.beta);
 }
 
+// Starts to fetch the class logits that choose_aligned reads for a row.
+template <class Rule>
+YF_INLINE void prefetch_logits(const Rule& rule, int32_t row) {
+  const V8& head = rule.head;
+  const Object object = rule.objects.at(row);
+  if (object.image < 0) return;
+  const Rectangle<float> bounds = of_first_lane(
+      rule.bounds(rule.region(splat(row), in_pixels(head, in_every_lane(object)), first_lanes(kLanes))));
+  for (int level = head.level_count - 1; level >= 0; --level) {
+    const CellRange columns = cells_covering(bounds.x, head.levels[level].stride, head.levels[level].columns);
+    const CellRange rows = cells_covering(bounds.y, head.levels[level].stride, head.levels[level].rows);
+    const Cursor first =
+        rule.pred.at(head, Part::kClasses, {object.image, level, 0, rows.first, columns.first});
+    for (int32_t i = 0; i <= rows.last - rows.first; ++i) {
+      const Cursor logits = first.moved(int64_t{i} * head.levels[level].columns, object.label);
+      prefetch(logits.data, logits.offset, logits.step, columns.last + 1 - columns.first);
+    }
+  }
+}
+
+// Starts to fetch the class logit of each of a span's matched points. No two are near each other.
+YF_INLINE void prefetch_matched(const Cursor& scores, const Objects& objects, const int32_t* links,
+                                int32_t count) {
+  if constexpr (kPrefetches) {
+    const auto is_matched = [&](int32_t i, Mask mask) { return objects.checked(load(links + i, mask)) > 0; };
+    each_passing(count, is_matched, [&](Ints places, Mask mask) {
+      each_lane(mask, [&](int lane) {
+        const int32_t place = own(places, lane);
+        prefetch(scores.data, scores.moved(place, objects.label[links[place] - 1]).offset, 1, 1);
+      });
+    });
+  }
+}
+
 // Calls take(mask, metrics, points) with the `count` best points inside an object. The whole block calls it.
 // `lift` is added to each metric; with one above 0, points that do not overlap can be chosen too.
 template <class Rule, class Take>
@@ -45,24 +79,21 @@ YF_INLINE void choose_aligned(const Rule& rule, int32_t row, const Object& objec
   const Centred box = in_pixels(head, in_every_lane(object));
   const auto region = rule.region(splat(row), box, all);
   const auto truth = rule.truth(splat(row), box, all);
-  const Rectangle<float> bounds =
-      transform(rule.bounds(region), [](Floats x) { return from_bits(own(to_bits(x), 0)); });
-  for (int level = head.level_count - 1; kPrefetches && level >= 0; --level) {
-    scan_region(head, object.image, level, bounds, [&](const Strip& strip, Mask) YF_INLINE_LAMBDA {
-      const Cursor logits = rule.pred.at(head, Part::kClasses, strip.place).moved(0, object.label);
-      prefetch(logits.data, logits.offset, 1, kLanes);
-    });
-  }
+  const Rectangle<float> bounds = of_first_lane(rule.bounds(region));
+  if (kPrefetches && row + 1 < rule.objects.count) prefetch_logits(rule, row + 1);
   const auto scan = [&](TopK& top) {
     for (int level = head.level_count - 1; level >= 0; --level) {  // coarse levels raise the floor cheaply
       scan_region(head, object.image, level, bounds, [&](const Strip& strip, Mask mask) YF_INLINE_LAMBDA {
         mask = mask & rule.contains(region, level, strip.cells);
+        if (kPrefetches && top.can_skip(mask)) return;
         const auto predicted = rule.predicted(strip, 1, mask);
         const Floats most = rule.overlap_at_most(predicted, truth);  // the metric is at most its power
-        mask = mask & (most + lift != 0.0f) & !(power(most, head.beta) + lift < top.floor().value);
-        if (!any(mask)) return;
+        const Mask hopeful =
+            mask & (most + lift != 0.0f) & !(power(most, head.beta) + lift < top.floor().value);
+        if (top.can_skip(hopeful)) return;
+        if (!kPrefetches) mask = hopeful;  // a CPU has fetched them all, and would only wait for the mask
         const Floats logit = rule.pred.at(head, Part::kClasses, strip.place).load(object.label, mask);
-        top.offer(mask, align_metric(head, logit, rule.overlap(predicted, truth, mask)) + lift,
+        top.offer(hopeful, align_metric(head, logit, rule.overlap(predicted, truth, mask)) + lift,
                   lane_index() + strip.point);
       });
     }
@@ -90,18 +121,24 @@ struct TaskAligned {
                    [&](Mask mask, Floats, Ints points) { claims.claim(object.image, row, mask, points); });
   }
 
-  // For Claims::resolve: the point's overlap with each object that it is inside.
-  YF_INLINE auto values_at(PointOfImage contested) const {
-    const Place place = rule.head.place_of(contested.image, contested.point);
-    const Strip strip{place, in_every_lane(place), contested.point};
-    return [this, strip, predicted = rule.predicted(strip, 0, first_lanes(kLanes))](int64_t first, Mask mask,
-                                                                                    float floor) {
-      const Centred box = in_pixels(rule.head, groups.boxes(first, mask));
-      const Ints rows = load(groups.rows + first, mask);
+  // For Claims::resolve: a point's value is its overlap with an object that it is inside.
+  static constexpr float kLeastValue = 0.0f;
+
+  YF_INLINE Mask may_win(Place place, const Centred& box) const {
+    const Rectangles reach = rule.reach(box);
+    const float stride = rule.head.levels[place.level].stride;
+    const float x = point_centre(to_float(place.column), stride),
+                y = point_centre(to_float(place.row), stride);
+    return (reach.x.low <= x) & (reach.x.high >= x) & (reach.y.low <= y) & (reach.y.high >= y);
+  }
+
+  YF_INLINE auto values_at(Place place) const {
+    const Strip strip{place, in_every_lane(place), rule.head.box_in_image(place)};
+    return [this, strip, predicted = rule.predicted(strip, 0, first_lanes(kLanes))](
+               Ints rows, const Centred& box, Mask mask, float floor) {
       mask = mask & rule.contains(rule.region(rows, box, mask), strip.place.level, strip.cells);
-      if (!any(mask)) return splat(0.0f);
       const auto truth = rule.truth(rows, box, mask);
-      mask = mask & !(rule.overlap_at_most(predicted, truth) < floor);
+      if (floor > 0.0f) mask = mask & !(rule.overlap_at_most(predicted, truth) < floor);
       return any(mask) ? select(mask, rule.overlap(predicted, truth, mask), 0.0f) : splat(0.0f);
     };
   }
@@ -109,6 +146,8 @@ struct TaskAligned {
   // Stores each matched point's metric, and finds each object's best.
   YF_INLINE void measure(const Span& span) const {
     const V8& head = rule.head;
+    prefetch_matched(rule.pred.at(head, Part::kClasses, span.place), rule.objects,
+                     matches.matched_gt + span.box, span.count);
     for (int32_t i = 0; i < span.count; i += kLanes) {
       const int64_t point = span.box + i;
       const Ints rows = load(matches.matched_gt + point, first_lanes(span.count - i)) - 1;
@@ -202,7 +241,7 @@ void run_task_aligned(Device& device, const Spans& spans, const TaskAligned<Rule
   device.blocks<Rule::kResidentBlocks>(
       objects, 500 + head.boxes / 4,
       YF_TASK(int64_t row) { assigner.claim_best(static_cast<int32_t>(row)); });
-  assigner.claims.resolve(device, assigner.groups, 100 + 2 * objects / max(head.batch, 1), assigner);
+  assigner.claims.resolve(device, head, assigner.groups, 100 + objects / 2 / max(head.batch, 1), assigner);
   device.teams(
       spans.count(), spans.cost(0.2) + spans.share_of(500 * objects),
       YF_TASK(int64_t task) { assigner.measure(spans.at(assigner.rule.head, task)); });

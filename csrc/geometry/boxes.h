@@ -43,6 +43,11 @@ YF_INLINE Rectangles in_every_lane(const Rectangles& boxes, int lane) {
   return transform(boxes, [=](Floats x) { return splat(at_lane(x, lane)); });
 }
 
+// Where all lanes hold the same box.
+YF_INLINE Rectangle<float> of_first_lane(const Rectangles& boxes) {
+  return transform(boxes, [](Floats x) { return from_bits(own(to_bits(x), 0)); });
+}
+
 template <class F>
 YF_INLINE F area(const Rectangle<F>& box) {
   return box.x.size * box.y.size;

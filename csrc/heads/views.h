@@ -2,7 +2,7 @@
 #pragma once
 
 #include "heads/head.h"
-#include "platform/team.h"
+#include "selection.h"
 
 namespace yf {
 
@@ -54,8 +54,14 @@ struct Cursor {
     }
   }
 
-  // The same for the cells that a walk along this line will reach a few steps on.
-  YF_INLINE void look_ahead(int64_t channels) const { moved(64).prefetch(kLanes, channels); }
+  // The same for one vector of cells, in a walk along this line.
+  YF_INLINE void prefetch_vector(int64_t channels) const {
+    if (step != 1) return prefetch(kLanes, channels);
+    for (int64_t at = 0; at < channels; ++at) yf::prefetch(data, offset + at * channel, 1, 1);
+  }
+
+  // The same for the vector that the walk will reach a few steps on.
+  YF_INLINE void look_ahead(int64_t channels) const { moved(64).prefetch_vector(channels); }
 
   // The same for those cells whose mark is above 0.
   YF_INLINE void prefetch_marked(const int32_t* marks, int32_t cells, int64_t channels) const {
@@ -70,12 +76,16 @@ struct Cursor {
     }
   }
 
-  // Zeroes all these channels of all these cells.
-  YF_INLINE void clear(int32_t cells, int64_t channels) const {
+  // Zeroes all these channels of all these cells. With `streams`, whole channels may bypass the cache.
+  YF_INLINE void clear(int32_t cells, int64_t channels, bool streams) const {
     const bool is_one_run = (channel == 1 && step == channels) || (step == 1 && channel == cells);
     if (step == 1 || channel == 1) {
       const int64_t length = is_one_run ? cells * channels : step == 1 ? cells : channels;
-      yf::clear(data, offset, length, is_one_run ? 1 : step == 1 ? channels : cells, step * channel);
+      yf::clear(data, offset, length,
+                is_one_run  ? 1
+                : step == 1 ? channels
+                            : cells,
+                step * channel, streams && step == 1);
     } else {
       for (int64_t at = 0; at < channels; ++at) {
         for (int32_t i = 0; i < cells; i += kLanes) moved(i).store(at, first_lanes(cells - i), splat(0.0f));

@@ -63,7 +63,7 @@ struct Background {
         !can_be_wide(line.out.data, line.out.offset + i)) {
       return i;
     }
-    while (i + kWidesAtOnce * 4 * kLanes <= end) {
+    while (i + kWidesAtOnce * Wide::kParts * kLanes <= end) {
       Wide wides[kWidesAtOnce];
       load_wides(line.in.data, line.in.offset + i, wides);
       YF_UNROLL
@@ -73,7 +73,7 @@ struct Background {
           for (Floats& part : x.part) part = acc.scaled(kTerm, splat(weight)) * sigmoid(part);
           store_wide(line.out.data, line.out.offset + i, x);
         }
-        i += 4 * kLanes;
+        i += Wide::kParts * kLanes;
       }
     }
     return i;

@@ -26,6 +26,15 @@ Call call_of(Device& device, const Plan& plan, const AHead& head, const Tensors&
           AHead::kNormalized};
 }
 
+// Whether the gradient's zeros are best written past the cache.
+bool streams(const Plan& plan, const Head& head, const Tensors& targets, const Tensors& grads) {
+  constexpr int64_t kBoxesPerRow = 256;
+  int64_t bytes = 0;
+  for (const Tensor& grad : grads) bytes += grad.bytes();
+  return bytes >= kStreamedBytes &&
+         (plan.encoded || targets[0].size[0] * kBoxesPerRow <= int64_t{head.batch} * head.boxes);
+}
+
 struct Results {
   float *loss, *terms;
   int64_t term_count;
@@ -100,7 +109,8 @@ void loss_backward(const Context& context, const Plan& plan, const Tensors& pred
   const auto run = [&](const auto& head) {
     const Views views = head.view(grads);
     Backward<std::decay_t<decltype(head)>::kTerms> pass{
-        call_of(device, plan, head, pred, targets, seen, saved), &views, grads, upstream};
+        call_of(device, plan, head, pred, targets, seen, saved), &views, grads, upstream,
+        streams(plan, head, targets, grads)};
     head.loss(pass);
   };
   std::visit(run, plan.head);
@@ -117,7 +127,11 @@ bool loss_fused(const Context& context, const Plan& plan, const Tensors& pred, c
     if constexpr (Device::kCanPeek) {
       const Views views = head.view(grads);
       Fused<std::decay_t<decltype(head)>::kTerms> pass{
-          {call_of(device, plan, head, pred, targets, seen, saved)}, &views, grads, upstream};
+          {call_of(device, plan, head, pred, targets, seen, saved)},
+          &views,
+          grads,
+          upstream,
+          streams(plan, head, targets, grads)};
       head.loss(pass);
       finish(pass, {loss, terms, dropped});
       return pass.status;

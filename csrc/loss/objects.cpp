@@ -6,10 +6,9 @@ Groups group_by_image(Device& device, const Objects& objects, const ImageCounts&
   // An image whose rows are consecutive, as is usual, keeps their places, and a whole block copies them. For
   // any other, one team gathers its rows into the second half.
   const int64_t total = 2 * int64_t{objects.count};
-  int32_t* memory = device.scratch<int32_t>(6 * total + image_counts.batch);
-  const Groups groups{{image_counts.words, memory + 6 * total, 0, total, reinterpret_cast<float*>(memory)},
-                      memory + 4 * total,
-                      memory + 5 * total};
+  int32_t* memory = device.scratch<int32_t>(5 * total + image_counts.batch);
+  const Groups groups{{image_counts.words, memory + 5 * total, 0, total, reinterpret_cast<float*>(memory)},
+                      memory + 4 * total};
   device.blocks(
       image_counts.batch, 20 + 2 * total / max(image_counts.batch, 1), YF_TASK(int64_t task) {
         const auto image = static_cast<int32_t>(task);
@@ -28,11 +27,8 @@ Groups group_by_image(Device& device, const Objects& objects, const ImageCounts&
           const uint32_t bits = lane_bits(ours);
           if (!bits) continue;
           groups.write(next, ours, objects.boxes(lane_index() + row, ours));
-          each_lane(ours, [&](int lane) {
-            const int32_t place = next + BoxLists::count_below(bits, lane);
-            groups.rows[place] = row + lane;
-            groups.labels[place] = objects.label[row + lane];
-          });
+          each_lane(ours,
+                    [&](int lane) { groups.rows[next + BoxLists::count_below(bits, lane)] = row + lane; });
           next += count_bits(bits);
         }
       });

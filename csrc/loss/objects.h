@@ -124,6 +124,11 @@ struct BoxLists {
     return {load(x, mask), load(x + total, mask), load(x + 2 * total, mask), load(x + 3 * total, mask)};
   }
 
+  YF_INLINE Centred boxes(int64_t first, Ints places, Mask mask) const {
+    const auto field = [&](int i) { return gather(fields + first + i * total, places, mask); };
+    return {field(0), field(1), field(2), field(3)};
+  }
+
   YF_INLINE Centred in_every_lane(int64_t i) const {
     const float* x = fields + i;
     return {splat(x[0]), splat(x[total]), splat(x[2 * total]), splat(x[3 * total])};
@@ -158,7 +163,7 @@ inline BoxLists lists_with_room(Device& device, const Head& head, int32_t* count
 
 // Each image's objects in the order of their rows.
 struct Groups : BoxLists {
-  int32_t *rows = nullptr, *labels = nullptr;
+  int32_t* rows = nullptr;
 };
 
 // What grouping needs to know of each image: how many objects it has, and between which rows.

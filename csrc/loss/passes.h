@@ -56,19 +56,20 @@ struct SumValues {
   YF_INLINE void store(const InOutOf<Line>&, int64_t, Mask, Floats) {}
 };
 
-// The backward pass's accumulator. A task clears its own part of the gradient, which is then in cache, and
+// The backward pass's accumulator. A task clears its own part of the gradient, and then
 // stores each element at most once: where two terms use an output, the sum of their `scaled` gradients.
 template <int kTerms>
 struct StoreGrads {
   static constexpr bool kForward = false, kBackward = true;
   const Views& grads;
+  bool streams;           // whether the gradient is large, and few of its zeros will be overwritten
   float factors[kTerms];  // the derivative of what is backpropagated by each term's sum
 
   YF_INLINE InOut at(const Head& head, const Views& pred, Part part, Place place) const {
     return {pred.at(head, part, place), grads.at(head, part, place)};
   }
   YF_INLINE void clear(const InOut& line, int32_t cells, int64_t channels) {
-    line.out.clear(cells, channels);
+    line.out.clear(cells, channels, streams);
   }
   YF_INLINE void add(int, Mask, Floats) {}
   YF_INLINE void add_to_normalizer(Mask, Floats) {}
@@ -137,7 +138,7 @@ struct Forward : Call {
   }
 };
 
-YF_INLINE float normalizer_of(double sum) { return max(static_cast<float>(sum), 1.0f); }
+YF_SHARED float normalizer_of(double sum) { return max(static_cast<float>(sum), 1.0f); }
 
 // The gradient that reaches the loss, and those that reach its first terms. Either may be null.
 struct Upstream {
@@ -180,6 +181,7 @@ struct Backward : Call {
   const Views* grads;
   const Tensors& grad_tensors;
   Upstream upstream;
+  bool streams;
 
   void reserve(int64_t) {}
 
@@ -190,9 +192,10 @@ struct Backward : Call {
   void run(int64_t count, int64_t cost, const Body& body) {
     const Views views = *grads;
     const Scaling scaling(*this, upstream);
+    const bool may_stream = streams;
     device.teams(
         count, cost, YF_TASK(int64_t task) {
-          StoreGrads<kTerms> acc{views, {}};
+          StoreGrads<kTerms> acc{views, may_stream, {}};
           scaling.fill(acc.factors);
           body(task, acc);
         });
@@ -211,6 +214,7 @@ struct Fused : Forward<kTerms> {
   const Views* grads;
   const Tensors& grad_tensors;
   Upstream upstream;
+  bool streams;
 
   template <class Body>
   void foresee_normalizer(int64_t count, int64_t cost, const Body& body) {
@@ -238,12 +242,12 @@ struct Fused : Forward<kTerms> {
 
   template <class Body>
   auto task_of(const Body& body) const {
-    return
-        [body, views = *grads, scaling = Scaling(*this, upstream)](int64_t task, Floats(&sums)[kTerms + 1]) {
-          SumAndStore<kTerms> acc{{views, {}}, {sums}};
-          scaling.fill(acc.factors);
-          body(task, acc);
-        };
+    return [body, views = *grads, streams = streams, scaling = Scaling(*this, upstream)](
+               int64_t task, Floats(&sums)[kTerms + 1]) {
+      SumAndStore<kTerms> acc{{views, streams, {}}, {sums}};
+      scaling.fill(acc.factors);
+      body(task, acc);
+    };
   }
 };
 

@@ -95,7 +95,7 @@ struct PrototypeGrads {
       const auto sums_of = [&](int32_t pack) { return bands.at(part, pack, slab); };
       term.packs.each_touching(image, band, [&](int32_t pack) { Bands::clear(sums_of(pack)); });
       for (int32_t y = band.top; y < band.bottom; y += kTileHeight) {
-        clear_rows(image, slab, y, min(kTileHeight, band.bottom - y));
+        clear_rows(image, slab, y, min(kTileHeight, band.bottom - y), acc.streams);
         Floats sum = splat(0.0f);
         for (int32_t x = 0; x < grad.width; x += kTileWidth) {
           sum += term.differentiate_tile<Acc::kForward>(grad, factor, image, slab, {x, y}, sums_of);
@@ -107,11 +107,11 @@ struct PrototypeGrads {
   }
 
   // Just before they are written, so that they are still in cache then.
-  YF_INLINE void clear_rows(int32_t image, int32_t slab, int32_t y, int32_t rows) const {
+  YF_INLINE void clear_rows(int32_t image, int32_t slab, int32_t y, int32_t rows, bool streams) const {
     const int32_t joined = grad.row == grad.width * grad.column ? rows : 1;
     for (int32_t row = y; row < y + rows; row += joined) {
       Cursor{grad.data, grad.at(image, slab * kSlab, row), grad.column, grad.channel}.clear(
-          joined * grad.width, min(grad.channels - slab * kSlab, kSlab));
+          joined * grad.width, min(grad.channels - slab * kSlab, kSlab), streams);
     }
   }
 };

@@ -1,5 +1,6 @@
 // Elementary functions of a float or of Floats, within a few units in the last place. NaN gives NaN.
-// They are truncated Taylor series on a reduced range, and the CPU and the GPU run the same ones.
+// They are polynomials on a reduced range, most of them Taylor series, and the CPU and the GPU run the same
+// ones.
 #pragma once
 
 #include "platform/team.h"
@@ -40,7 +41,12 @@ YF_INLINE F exp(F x) {
   const F shifted = multiply_add(x, filled<F>(1.44269504f), filled<F>(kRound));
   const F n = shifted - kRound;
   const F r = multiply_add(n, filled<F>(-kLn2Low), multiply_add(n, filled<F>(-kLn2High), x));
-  const F e = polynomial(r, 1.0f, 1.0f, 1.0f / 2, 1.0f / 6, 1.0f / 24, 1.0f / 120, 1.0f / 720, 1.0f / 5040);
+  // Fitted for the least relative error, 4e-9. Most callers have many of these in flight, so plain Horner's
+  // rule, which takes the fewest steps, is the fastest.
+  F e = multiply_add(r, filled<F>(0.00138145604f), filled<F>(0.0083687352f));
+  e = multiply_add(multiply_add(e, r, filled<F>(0.041668389f)), r, filled<F>(0.166665211f));
+  e = multiply_add(multiply_add(e, r, filled<F>(0.49999994f)), r, filled<F>(1.0f));
+  e = multiply_add(e, r, filled<F>(1.0f));
   return select(x < -87.0f, 0.0f, e * from_bits((to_bits(shifted) & 0xff) << 23));
 }
 

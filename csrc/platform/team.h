@@ -1,7 +1,7 @@
 // What a team does with its lanes, whichever lanes.h the build takes: cpu/ or cuda/.
 #pragma once
 
-#include "lanes.h"
+#include "elements.h"
 
 namespace yf {
 
@@ -38,27 +38,5 @@ class SetLanes {
  private:
   uint32_t bits_;
 };
-
-// Calls visit(places, mask) with the places of the marks above 0, in order and a full vector at a time; each
-// place fills kCopies neighbouring lanes. Where marks are sparse, this spares work on idle lanes.
-template <int kCopies = 1, class Visit>
-YF_INLINE void pack_marked(const int32_t* marks, int32_t count, Visit visit) {
-  uint32_t bits = 0;
-  for (int32_t next = 0; bits || next < count;) {
-    Ints places = splat(0);
-    int held = 0;
-    while (held < kLanes && (bits || next < count)) {
-      if (bits) {
-        places = select((lane_index() & -kCopies) == held, next - kLanes + lowest_bit(bits), places);
-        held += kCopies;
-        bits &= bits - 1;
-      } else {
-        bits = lane_bits(load(marks + next, first_lanes(count - next)) > 0);
-        next += kLanes;
-      }
-    }
-    if (held) visit(places, first_lanes(held));
-  }
-}
 
 }  // namespace yf

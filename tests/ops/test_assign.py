@@ -1,5 +1,7 @@
 """``assign``, and the cost of the reference's assignment."""
 
+import dataclasses
+
 import golden
 import pytest
 import torch
@@ -52,6 +54,33 @@ def test_agrees_with_float64_and_names_rows_of_the_same_image(seed, count, head,
     assert (len(image) > 0) == (count > 0)
     assert torch.equal(rows[matches[image, point], 0].long(), image)
     assert not weights[matches < 0].any()
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("count", [3, 32, 33, 1100])  # few objects have only their points decoded
+@pytest.mark.parametrize("top_k", [1, 10, 11, 21, 32, 33, 70])
+@pytest.mark.parametrize("name", ["v8", "obb", "yolox"])
+def test_objects_with_many_points_and_points_in_many_objects(name, top_k, count, backend, device):
+    head, size = dataclasses.replace(ASSIGNING[name], top_k=top_k), (352, 416) if count < 100 else SIZE
+    pred, rows, _ = task_case(head, count, 1, size, seed=top_k)
+    rows[count // 2 :, 2:6] = 0.45 + rows[count // 2 :, 2:6] / 4
+    matches, weights = assign(pred, rows, head, backend, device, image_size=size)
+    expected = reference.assign([x.double() for x in pred], rows, head, image_size=size)
+    assert torch.equal(matches, expected[0])
+    torch.testing.assert_close(weights, expected[1].float(), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.backends("cpu", "cuda")
+@pytest.mark.parametrize("top_k", [3, 10, 40])
+def test_a_thousand_tied_points_go_by_their_number(top_k, backend, device):
+    head, centres = (
+        YOLOv8(1, (8,), 1, top_k=top_k),
+        torch.cartesian_prod(*[torch.arange(32) + 0.5] * 2).T.flip(0),
+    )
+    pred = [torch.cat([centres, 32 - centres])[None], torch.zeros(1, 1, 1024)]  # each gives the whole image
+    rows = torch.tensor([[0, 0, 0.5, 0.5, 1, 1]])
+    matches, _ = assign(pred, rows, head, backend, device, image_size=(256, 256))
+    assert (matches[0] == 0).nonzero()[:, 0].tolist() == list(range(top_k))
 
 
 @everywhere

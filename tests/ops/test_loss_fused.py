@@ -58,6 +58,24 @@ def test_the_same_bits_without_objects_and_over_many_tasks(head, count, backend,
     assert_fused_is_the_same(kernels, pred, rows, head, backend, image_size=size, **extras)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@over_tasks("v3", "yolox", "seg", "pose")
+def test_a_large_gradient_is_cleared_past_the_cache_to_the_same_values(head, dtype, backend):
+    """Its rows start and end inside cache lines. Rows of padding make it count as too crowded for that."""
+    size = (352, 416)
+    batch = 2**24 // sum(tensor.to(dtype).nbytes for tensor in task_case(head, 0, 1, size)[0]) + 1
+    pred, rows, extras = task_case(head, 40, batch, size)
+    pred, more = [tensor.to(dtype) for tensor in pred], batch * head.geometry(1, size).boxes // 256
+    padded = torch.cat([rows, rows.new_full((more, rows.shape[1]), -1)])
+    if "masks" in extras:
+        extras = padded_extras = {"mask_map": as_map(rows, extras["masks"], batch)[0]}
+    else:
+        padded_extras = {name: torch.cat([x, x.new_zeros(more, *x.shape[1:])]) for name, x in extras.items()}
+    expected = run(pred, padded, head, backend, "cpu", image_size=size, **padded_extras)
+    for _ in range(2):
+        assert_equal(run(pred, rows, head, backend, "cpu", image_size=size, **extras), expected)
+
+
 @over_heads(*ENCODED)
 def test_the_same_bits_for_an_encoding(head, backend, kernels):
     pred, rows, _ = task_case(head)

@@ -79,6 +79,9 @@ struct Foreground {
     const Span span = spans.at(head, task);
     const InOut box = acc.at(head, pred, Part::kBox, span.place);
     const int32_t* links = matches.matched_gt + span.box;
+    const InOut scores = acc.at(head, pred, Part::kClasses, span.place);
+    prefetch_matched(scores.in, objects, links, span.count);
+    if (Acc::kBackward) prefetch_matched(scores.out, objects, links, span.count);
     acc.clear(box, span.count, 4 * int64_t{head.reg_max});
     box_term.clear(head, pred, acc, span);
     box.in.prefetch_marked(links, span.count, 4 * int64_t{head.reg_max});

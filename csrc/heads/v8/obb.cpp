@@ -43,10 +43,9 @@ struct Offset {
 struct RotatedRule : BoxRule {  // its five fields are a Gaussian
   const float* angles;
 
-  YF_INLINE void decode(const Span& span) const {
-    decode_sides(span, [](int, int32_t, Floats distance) { return distance; });
-    for (int32_t i = 0; i < span.count; i += kLanes) {
-      const Mask mask = first_lanes(span.count - i);
+  YF_INLINE void decode(const Span& span, const NeededVectors& needed) const {
+    decode_sides(span, needed, [](int, int32_t, Floats distance) { return distance; });
+    needed.each([&](int32_t i, Mask mask, NeededVectors::Ahead) {
       const Floats angle = pred.at(head, Part::kExtra, span.place).moved(i).load(0, mask);
       const auto side = [&](int field) { return fields.load(field, span.box + i, 1, mask); };
       const Gaussian<Floats> box = gaussian(V8Obb::to_pixel_box(
@@ -54,7 +53,14 @@ struct RotatedRule : BoxRule {  // its five fields are a Gaussian
           {side(0), side(1), side(2), side(3)}, angle));
       const auto keep = [&](int field, Floats x) { store(fields.at(field, span.box + i), mask, x); };
       keep(0, box.x), keep(1, box.y), keep(2, box.xx), keep(3, box.yy), keep(4, box.xy);
-    }
+    });
+  }
+
+  // Whatever the angle. The margin is for rounding.
+  YF_INLINE Rectangles reach(const Centred& box) const {
+    const Floats diagonal = sqrt(square(widened(head, box.w)) + square(widened(head, box.h)));
+    const Floats side = 1.001f * diagonal + 0.001f * (head.width + head.height);
+    return to_rectangles({box.x, box.y, side, side});
   }
 
   YF_INLINE OrientedBox<Floats> region(Ints rows, const Centred& box, Mask mask) const {

@@ -22,7 +22,10 @@ void Device::prepare([[maybe_unused]] void* address, [[maybe_unused]] size_t byt
 void Device::fill(void* address, int byte, size_t bytes) {
   constexpr size_t kPiece = 256 << 10;
   each(ceil_div(bytes, kPiece), 4000, [=](int64_t i) {
-    memset(static_cast<char*>(address) + i * kPiece, byte, std::min(kPiece, bytes - i * kPiece));
+    char* at = static_cast<char*>(address) + i * kPiece;
+    const size_t length = std::min(kPiece, bytes - i * kPiece);
+    if (byte == 0 && bytes >= kStreamedBytes) return stream_zeros(at, length);
+    memset(at, byte, length);
   });
 }
 
@@ -30,7 +33,10 @@ void Device::run(int64_t count, int64_t cost, void (*range)(const void*, int64_t
                  const void* task) {
   constexpr int64_t kWorthAThread = 8000;  // nanoseconds; a parallel region costs about a third of that
   const int threads = static_cast<int>(std::min<int64_t>({threads_, count, count * cost / kWorthAThread}));
-  if (threads <= 1) return range(task, 0, count);
+  if (threads <= 1) {
+    range(task, 0, count);
+    return end_streaming();
+  }
 
   // Each thread starts on a stretch of its own, which its cache may still hold from the last pass and whose
   // pages no other thread is faulting in. Tasks differ in cost, so it then helps with the other stretches.
@@ -55,6 +61,7 @@ void Device::run(int64_t count, int64_t cost, void (*range)(const void*, int64_t
 #pragma omp critical(yolo_fast_failure)
       failure = std::current_exception();
     }
+    end_streaming();
   }
   if (failure) std::rethrow_exception(failure);
 }
