@@ -108,17 +108,20 @@ struct RotatedIouRule {
   using Shape = OrientedBox<F>;
 
   float threshold;
+  float core_share = (1 - 0.9f * threshold) / (1 + 0.9f * threshold);
 
   template <class F>
   YF_INLINE Shape<F> shape(const Input<F>& box) const {
     return oriented(box);
   }
 
+  // As in core(), with a t that is a tenth lower for rounding. A box's corners hold less of its area than its
+  // middle does, so that margin cuts off no more of it than of an upright one.
   template <class F>
   YF_INLINE Corners<F> bounds(const Shape<F>& box) const {
     const F slack = 1e-5f * (box.half_w + box.half_h), cos = abs(box.cos), sin = abs(box.sin);
-    const F across = box.half_w * cos + box.half_h * sin + slack,
-            down = box.half_w * sin + box.half_h * cos + slack;
+    const F across = core_share * (box.half_w * cos + box.half_h * sin) + slack,
+            down = core_share * (box.half_w * sin + box.half_h * cos) + slack;
     const auto valid = (box.half_w > 0.0f) & (box.half_h > 0.0f) & (box.half_w * box.half_h < kInfinity);
     return nan_unless<F>(valid, {box.x - across, box.y - down, box.x + across, box.y + down});
   }
@@ -136,13 +139,17 @@ struct ProbIouRule {
   using Shape = Gaussian<F>;
 
   float threshold;
-  float reach;  // of the bounds, in standard deviations
+  float reach;       // of the bounds, in standard deviations
+  float most_ratio;  // of two boxes' standard deviations along any line
 
   // A ProbIoU above the threshold needs a Bhattacharyya distance below some B. That distance is at least
   // dx^2 / (4 (xx1 + xx2)), so |dx| < 2 sqrt(B) (sqrt(xx1) + sqrt(xx2)), and likewise for dy.
+  // It is also at least ln((r + 1 / r) / 2) / 2, for the ratio r of the deviations.
   explicit ProbIouRule(float threshold) : threshold(threshold) {
     const double least_coefficient = std::fmax(threshold * (2.0 - threshold) - 3e-7, 1e-8);
     reach = 2 * std::sqrt(-1.02 * std::log(least_coefficient) + 0.005);
+    const float mean = std::exp(reach * reach / 2);
+    most_ratio = mean + std::sqrt(mean * mean - 1);
   }
 
   template <class F>
@@ -153,12 +160,18 @@ struct ProbIouRule {
   // The bound on the distance fails where the formula's epsilons matter (an area under 0.4), where its
   // determinants cancel (sides beyond 100 to 1) and where they overflow. Such a box may reach any other.
   template <class F>
+  YF_INLINE static auto is_tame(const Shape<F>& box) {
+    const F determinant = box.determinant();
+    return (determinant > 1e-3f) & (determinant > 1e-4f * square(box.xx + box.yy)) & (determinant < 1e18f);
+  }
+
+  template <class F>
   YF_INLINE Corners<F> bounds(const Shape<F>& box) const {
-    const F determinant = box.determinant(), trace = box.xx + box.yy;
-    const auto tame = (determinant > 1e-3f) & (determinant > 1e-4f * square(trace)) & (determinant < 1e18f);
+    const auto tame = is_tame(box);
     const F across = select(tame, reach * sqrt(box.xx), kInfinity),
             down = select(tame, reach * sqrt(box.yy), kInfinity);
-    return nan_unless<F>(trace < kInfinity, {box.x - across, box.y - down, box.x + across, box.y + down});
+    return nan_unless<F>(box.xx + box.yy < kInfinity,
+                         {box.x - across, box.y - down, box.x + across, box.y + down});
   }
 
   template <class F>

@@ -290,3 +290,15 @@ def test_bad_arguments(change, message):
     for function in (ops.multiclass_nms, torch.ops.yolo_fast.multiclass_nms):
         with pytest.raises(ValueError, match=message):
             function(**arguments | change)
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("name", ["mixed", "untrained"])
+def test_diou_with_thousands_of_detections(backend, name):
+    boxes, scores = scene(name, 3000)[0][None], scene(name, 6000)[1].view(1, 3000, 2)
+    options = {"overlap": "diou", "multi_label": True, "max_detections": 4000, "score_threshold": 0.0}
+    expected = reference.multiclass_nms(boxes, scores, **options)
+    assert expected.counts[0] > 1600
+    torch.testing.assert_close(
+        ops.multiclass_nms(boxes, scores, backend=backend, **options), expected, rtol=0, atol=0
+    )

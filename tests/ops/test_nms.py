@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from loss_cases import quiet_interpreter
-from nms_scenes import SCENES, hostile, scene
+from nms_scenes import SCENES, corners, hostile, scene
 
 from yolo_fast import ops, reference
 
@@ -114,6 +114,15 @@ def test_pairs_within_rounding_of_the_threshold(keep, threshold, pairs):
     expected = reference.nms(boxes, scores, threshold).tolist()
     assert 1.1 * pairs < len(expected) < 1.9 * pairs
     assert keep(boxes, scores, threshold) == expected
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("threshold", [0.0, 0.3, 0.6])
+def test_thin_boxes_of_both_directions(keep, threshold):
+    uniform = torch.rand(7000, 4, generator=torch.Generator().manual_seed(0))
+    flat = torch.cat([torch.full((7000, 1), 300.0), 0.3 * 0.001 ** uniform[:, 2:3]], 1)
+    boxes = corners(100 * uniform[:, :2], flat.where(torch.arange(7000)[:, None] % 2 == 0, flat.flip(1)))
+    assert keep(boxes, uniform[:, 3], threshold) == reference.nms(boxes, uniform[:, 3], threshold).tolist()
 
 
 def test_a_chain_keeps_every_second_box(keep, backend, device):

@@ -188,6 +188,46 @@ def test_no_probiou_above_the_threshold_is_missed(keep, threshold):
     assert keep(boxes, None, threshold, torch.arange(1200) % 600, overlap="probiou") == list(range(600))
 
 
+@pytest.mark.backends("cpu", "cuda")
+@OVERLAPS
+@pytest.mark.parametrize("threshold", [0.01, 0.2, 0.5, 0.9])
+def test_no_partner_is_missed_however_it_differs(keep, backend, overlap, threshold):
+    """Each box has a partner that is moved, stretched or turned about as far as the threshold allows."""
+    count, generator = 2000 if backend == "cpu" else 200, torch.Generator().manual_seed(0)
+    uniform, normal = (make(count, 5, generator=generator).double() for make in (torch.rand, torch.randn))
+    first = torch.column_stack([100 * uniform[:, :2], 8 * 90 ** (uniform[:, 2:4] - 0.2), 7 * uniform[:, 4]])
+    change = normal * (torch.rand(count, 5, generator=generator) < 0.5)
+    change[:, :2] *= first[:, 2:4].amin(1, keepdim=True)
+    measure = overlaps.rotated_iou if overlap == "iou" else overlaps.probiou
+    low, high = torch.zeros(count, 1).double(), torch.full((count, 1), 4.0).double()
+
+    def partner(step):
+        sides = (first[:, 2:4] * (step * change[:, 2:4]).exp()).clamp(3, 295)
+        return torch.cat([first[:, :2] + step * change[:, :2], sides, first[:, 4:] + step * change[:, 4:]], 1)
+
+    for _ in range(20):
+        above = (measure(first, partner((low + high) / 2)) > threshold * 1.01)[:, None]
+        low, high = ((low + high) / 2).where(above, low), high.where(above, (low + high) / 2)
+    for pair in ([first, partner(low)], [partner(low), first]):
+        kept = keep(
+            torch.cat(pair).float(), None, threshold, torch.arange(2 * count) % count, overlap=overlap
+        )
+        assert kept == list(range(count))
+
+
+@pytest.mark.backends("cpu")
+@OVERLAPS
+def test_thin_boxes_that_all_cross(keep, overlap):
+    uniform = torch.rand(2500, 5, generator=torch.Generator().manual_seed(0))
+    boxes = uniform * torch.tensor([150, 150, 50, 4, PI]) + torch.tensor([0, 0, 200, 3, 0])
+    kept = keep(boxes, None, 0.45, overlap=overlap)
+    assert 1100 < len(kept) < 2400
+    scores = torch.linspace(1, 0.5, 2500)[None, :, None]
+    for limit in (1000, 2500):  # a batch op tests every pair whose bounds meet, unless it may keep more
+        found = ops.multiclass_nms(boxes[None], scores, max_detections=limit, overlap=overlap)
+        assert found.indices[0, : found.counts[0]].tolist() == kept[:limit]
+
+
 @pytest.mark.backends("cpu")
 def test_fast_nms_is_ultralytics(keep):
     metrics = pytest.importorskip("ultralytics.utils.metrics")

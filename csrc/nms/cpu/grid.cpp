@@ -31,22 +31,27 @@ YF_INLINE Ints largest_of_each(const Ints* vectors) {
 
 }  // namespace
 
-// How many cells of a level make one of the first.
+// A level's columns and rows to a pixel.
 template <class I>
-YF_INLINE auto Grid::scale_of(I level) {
-  return from_bits((127 - kOctaves * level) << 23);
+YF_INLINE auto Grid::cells_of(I level) const {
+  const I size = 127 - kOctaves * (level / kShapes), flat = kShapeOctaves * (level % kShapes - kPlain);
+  return std::pair{columns_ * from_bits((size - min(flat, I{})) << 23),
+                   rows_ * from_bits((size + max(flat, I{})) << 23)};
 }
 
-// By the longer side.
+// The size is that of the longer side.
 YF_INLINE Ints Grid::level_of(const Corners<Floats>& boxes) const {
-  const Floats side = max((boxes.x2 - boxes.x1) * per_width_, (boxes.y2 - boxes.y1) * per_height_);
-  const Ints octave = (to_bits(side * sqrt(to_float(1 << kOctaves))) >> 23) - 127 + kOctaves * kLevels / 2;
-  return min(splat(kLevels - 1), max(splat(0), octave) / kOctaves);
+  const Floats width = abs(boxes.x2 - boxes.x1) * per_width_, height = abs(boxes.y2 - boxes.y1) * per_height_;
+  const Ints octave =
+      (to_bits(max(width, height) * sqrt(to_float(1 << kOctaves))) >> 23) - 127 + kOctaves * kSizes / 2;
+  const Ints flat = ((to_bits(width) >> 8) - (to_bits(height) >> 8)) / (kShapeOctaves << 15);
+  return min(splat(kSizes - 1), max(splat(0), octave) / kOctaves) * kShapes + kPlain +
+         clamp(flat, splat(-kPlain), splat(+kPlain));
 }
 
 YF_INLINE Words Grid::home_of(const Boxes& boxes, Ints levels) const {
-  const Ints column = cell_of(boxes.corners.x1, columns_ * scale_of(levels));
-  return hash(column, cell_of(boxes.corners.y1, rows_ * scale_of(levels)), levels, boxes.groups);
+  const auto [columns, rows] = cells_of(levels);
+  return hash(cell_of(boxes.corners.x1, columns), cell_of(boxes.corners.y1, rows), levels, boxes.groups);
 }
 
 YF_INLINE void Grid::prefetch_chunk(uint32_t chunk) const {
@@ -72,8 +77,8 @@ Grid::Grid(Device& device, float threshold, bool grouped, int64_t capacity, cons
   const float window = 2 * max(1 - threshold, 1e-3f);  // in typical boxes
   const float room = sample.room * per_width_ * per_height_ / capacity;
   const float cell = min(8 * window, max(2.5f * window, sqrt(room * kLanes / 2)));
-  columns_ = std::ldexp(per_width_ / cell, kOctaves * kLevels / 2);
-  rows_ = std::ldexp(per_height_ / cell, kOctaves * kLevels / 2);
+  columns_ = std::ldexp(per_width_ / cell, kOctaves * kSizes / 2);
+  rows_ = std::ldexp(per_height_ / cell, kOctaves * kSizes / 2);
 
   const size_t most = buckets_ + capacity / kLanes;
   chunks_ = aligned_scratch<Corners<Floats>>(device, most);
@@ -111,11 +116,11 @@ void Grid::insert(const Boxes& boxes) {
     Level& level = levels_[number];
     if (any(here & ((width > level.widest) | (height > level.tallest) | (size > level.largest) |
                     (size < level.smallest)))) {
+      if (level.largest == 0) occupied_levels_[occupied_count_++] = number;
       level.widest = max_lanes(select(here, max(width, level.widest), 0.0f));
       level.tallest = max_lanes(select(here, max(height, level.tallest), 0.0f));
       level.largest = max_lanes(select(here, max(size, level.largest), 0.0f));
       level.smallest = min_lanes(select(here, min(size, level.smallest), kInfinity));
-      occupied_levels_ |= 1u << number;
     }
   }
   const Words hashes = home_of(boxes, numbers);
@@ -167,15 +172,16 @@ class Grid::Search {
     const Floats ratio = 1.0f / max(share, 0.0f);
     const Mask valid = lanes_of(lanes) & can_overlap(corners, grid_.threshold_);
 
-    for (uint32_t left = grid_.occupied_levels_; left; left &= left - 1) {
-      const Level& level = grid_.levels_[lowest_bit(left)];
-      const Mask alike = valid & (size * share <= level.largest) & (level.smallest * share <= size);
+    for (int k = 0; k < grid_.occupied_count_; ++k) {
+      const int32_t number = grid_.occupied_levels_[k];
+      const Level& level = grid_.levels_[number];
+      const Mask alike = valid & (size * share <= level.largest) & (level.smallest * share <= size) &
+                         (width * share <= level.widest) & (height * share <= level.tallest);
       if (!any(alike)) continue;
-      const float columns = grid_.columns_ * scale_of(lowest_bit(left));
-      const float rows = grid_.rows_ * scale_of(lowest_bit(left));
+      const auto [columns, rows] = grid_.cells_of(number);
       const Ints column = cell_of(corners.x1 - reach * min(width * ratio, level.widest), columns);
       const Ints row = cell_of(corners.y1 - reach * min(height * ratio, level.tallest), rows);
-      const Window window{hash(column, row, splat(lowest_bit(left)), boxes.groups),
+      const Window window{hash(column, row, splat(number), boxes.groups),
                           cell_of(corners.x1 + reach * width, columns) - column,
                           cell_of(corners.y1 + reach * height, rows) - row};
       const Mask narrow = alike & (window.more_columns < 2) & (window.more_rows < 2);

@@ -1,4 +1,4 @@
-// Many kept boxes, in hashed grids: one for each level of box size.
+// Many kept boxes, in hashed grids: one for each level, which is a size of box and, for thin ones, a shape.
 //
 // A box lives in the cell that holds its top left corner. Cells are hashed with the level and the group, so
 // neither the extent nor outliers matter, and boxes of like size cannot crowd a cell, because they would
@@ -31,7 +31,10 @@ class Grid {
   bool outgrows_cache() const { return buckets_ * sizeof *chunks_ > 8 << 20; }
 
  private:
-  static constexpr int kLevels = 32, kOctaves = 3;
+  // A level is size * kShapes + shape. Sizes are kOctaves apart, and shapes kShapeOctaves from kPlain, the
+  // typical.
+  static constexpr int kSizes = 32, kOctaves = 3, kShapes = 8, kPlain = 3, kShapeOctaves = 4,
+                       kLevels = kSizes * kShapes;
 
   struct Level {
     float widest = 0, tallest = 0, largest = 0, smallest = kInfinity;
@@ -48,7 +51,7 @@ class Grid {
   uint32_t bucket_of(uint32_t hash) const { return uint64_t{hash} * buckets_ >> 32; }
   Ints& groups_of(uint32_t chunk) const { return groups_[grouped_ ? chunk : 0]; }
   template <class I>
-  static auto scale_of(I level);
+  auto cells_of(I level) const;
   Ints level_of(const Corners<Floats>& boxes) const;
   Words home_of(const Boxes& boxes, Ints levels) const;
   void prefetch_chunk(uint32_t chunk) const;
@@ -57,7 +60,9 @@ class Grid {
   float threshold_, per_width_, per_height_;
   float columns_, rows_;  // to a pixel, on the first level
   bool grouped_;
-  uint32_t buckets_, chunk_count_, occupied_levels_ = 0;
+  uint32_t buckets_, chunk_count_;
+  int occupied_count_ = 0;
+  uint8_t occupied_levels_[kLevels];
   Level levels_[kLevels];
   Corners<Floats>* chunks_;
   Ints* groups_;

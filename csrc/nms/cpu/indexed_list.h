@@ -10,13 +10,16 @@ namespace yf::nms {
 Tensor narrow_groups(Device& device, const std::optional<Tensor>& groups);
 
 template <class Rule>
+constexpr bool kIsRotated = std::is_same_v<InputOf<Rule>, Rotated>;
+
+template <class Rule>
 class IndexedList {
  public:
   // There is one box at least.
   IndexedList(Device& device, const Tensor& boxes, const std::optional<Tensor>& groups, const Rule& rule)
       : tree(index(device, boxes, groups, rule)), leaves_(tree.leaves()) {
     for (int32_t leaf = 0; leaf < tree.leaves(); ++leaf) {
-      leaves_[leaf] = read(boxes, rule, leaf * kLanes, [&](int32_t slot) { return tree.box_in(slot); });
+      leaves_[leaf] = rule.shape(read(boxes, leaf * kLanes, [&](int32_t slot) { return tree.box_in(slot); }));
     }
   }
 
@@ -28,27 +31,42 @@ class IndexedList {
   }
 
  private:
-  // The shapes of rows row_of(first), row_of(first + 1) and so on.
+  // Rows row_of(first), row_of(first + 1) and so on.
   template <class RowOf>
-  YF_INLINE static ShapeOf<Rule, Floats> read(const Tensor& boxes, const Rule& rule, int32_t first,
-                                              RowOf row_of) {
+  YF_INLINE static InputOf<Rule, Floats> read(const Tensor& boxes, int32_t first, RowOf row_of) {
     InputOf<Rule, Floats> inputs{};
     for (int lane = 0; lane < min(boxes.size[0] - first, int64_t{kLanes}); ++lane) {
       set_lane(inputs, lane,
                read_box<InputOf<Rule>>(boxes.data, row_of(first + lane) * boxes.stride[0], boxes.stride[1]));
     }
-    return rule.shape(inputs);
+    return inputs;
   }
 
   static BoundsTree index(Device& device, const Tensor& boxes, const std::optional<Tensor>& groups,
                           const Rule& rule) {
     const int64_t count = boxes.size[0];
-    std::vector<Box> bounds(count + kLanes);
+    const auto in_order = [](int32_t row) { return row; };
+    std::vector<Outline<float>> outlines(count + kLanes);
+    int64_t thin = 0;
     for (int64_t first = 0; first < count; first += kLanes) {
-      const Corners<Floats> some = rule.bounds(read(boxes, rule, first, [](int32_t row) { return row; }));
-      for (int lane = 0; lane < kLanes; ++lane) bounds[first + lane] = lane_of(some, lane);
+      const auto inputs = read(boxes, first, in_order);
+      const auto some = Outline<Floats>::of(rule, rule.shape(inputs));
+      for (int lane = 0; lane < kLanes; ++lane) outlines[first + lane] = lane_of(some, lane);
+      if constexpr (kIsRotated<Rule>)
+        thin += count_bits(lane_bits(max(inputs.w, inputs.h) > 8.0f * min(inputs.w, inputs.h)));
     }
-    return BoundsTree(device, bounds.data(), narrow_groups(device, groups), count);
+    std::vector<Needle<float>> needles;
+    Leeway reach{};
+    if constexpr (kIsRotated<Rule>) {
+      // Needles pay once the pairs of thin boxes far outnumber the boxes.
+      if (thin * thin > 64 * count) needles.resize(count + kLanes), reach = leeway(rule);
+      for (int64_t first = 0; first < count && !needles.empty(); first += kLanes) {
+        const Needle<Floats> some = needle(read(boxes, first, in_order));
+        for (int lane = 0; lane < kLanes; ++lane) needles[first + lane] = lane_of(some, lane);
+      }
+    }
+    return BoundsTree(device, outlines.data(), std::move(needles), reach, narrow_groups(device, groups),
+                      count);
   }
 
   std::vector<ShapeOf<Rule, Floats>> leaves_;
