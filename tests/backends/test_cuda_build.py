@@ -71,7 +71,7 @@ def test_results_depend_on_no_approximation_and_no_order_of_blocks(ptx):
 
 def test_nms_fuses_no_multiplication_with_an_addition(ptx):
     """Kernels with an exponential are left out: it is a polynomial that asks for fused steps."""
-    has_exponential = "HeadSource|DiouRule|ProbIouRule|decay_in_rounds"
+    has_exponential = "HeadSource|DiouRule|ProbIouRule|decay_scores"
     kernels = [code for name, code in ptx.items() if "3nms" in name and not re.search(has_exponential, name)]
     assert any("mul.rn.f32" in code for code in kernels)
     assert not any(re.search(r"\b(fma|mad)\.\S*f32|\b(mul|add|sub)\.f32", code) for code in kernels)

@@ -89,6 +89,16 @@ def test_more_tiles_than_can_run_at_once_agree_with_the_cpu(name, backend, devic
         assert_equal(ops.nms(boxes.to(device), scores.to(device), 0.5, backend=backend), expected)
 
 
+@pytest.mark.parametrize("name", SCENES)
+@pytest.mark.large
+@pytest.mark.backends("cuda")
+def test_soft_nms_on_more_warps_than_can_run_at_once_agrees_with_the_cpu(name, backend, device):
+    boxes, scores = scene(name, 140_000)
+    expected = ops.soft_nms(boxes, scores)
+    for _ in range(3):
+        assert_equal(ops.soft_nms(boxes.to(device), scores.to(device), backend=backend), expected)
+
+
 @pytest.mark.large
 def test_a_full_batch_agrees_with_the_cpu(backend, device):
     boxes, scores = batch(32, 8400, 80, passing=0.001)

@@ -70,14 +70,33 @@ def test_scenes_match_the_reference_in_float64(soft, backend, device, name, meth
         )
 
 
-@pytest.mark.backends("cpu")
+@KERNELS
 @pytest.mark.parametrize("seed", range(8))
-def test_linear_decay_of_hostile_scenes_is_the_reference_bit_for_bit(soft, seed):
-    boxes, scores = hostile(400, seed)
+def test_linear_decay_of_hostile_scenes_is_the_reference_bit_for_bit(soft, backend, device, seed):
+    boxes, scores = hostile(400 if backend == "cpu" or device.type == "cuda" else 60, seed)
     options = {"iou_threshold": [0.0, 1 / 3][seed % 2], "score_threshold": [0.0, 0.001][seed // 4]}
     torch.testing.assert_close(
         soft(boxes, scores, **options), reference.soft_nms(boxes, scores, **options), rtol=0, atol=0
     )
+
+
+@KERNELS
+def test_a_box_that_many_decay_takes_them_best_first(soft):
+    """Seventy strips that touch only the last box. Rounding shows the order of their factors."""
+    widths, scores = 0.5 + torch.rand(2, 71, generator=torch.Generator().manual_seed(0))
+    left = 2.0 * torch.arange(71)
+    boxes = torch.stack([left, torch.zeros(71), left + widths, torch.ones(71)], 1)
+    boxes[70], scores[70] = torch.tensor([0, 0, 140, 1]), 0.4
+    expected = reference.soft_nms(boxes, scores, 0.0)
+    torch.testing.assert_close(soft(boxes, scores, iou_threshold=0.0), expected, rtol=0, atol=0)
+
+
+@KERNELS
+def test_a_chain_in_which_each_box_waits_for_the_last(soft):
+    boxes = torch.tensor([0.0, 0, 1000, 1]) + torch.arange(24)[:, None] * torch.tensor([990.0, 0, 990, 0])
+    scores = 0.9 ** torch.arange(24.0).flip(0)
+    expected = reference.soft_nms(boxes, scores, 0.0)
+    torch.testing.assert_close(soft(boxes, scores, iou_threshold=0.0), expected, rtol=0, atol=0)
 
 
 @KERNELS
