@@ -37,9 +37,9 @@ struct Code {
 };
 
 template <class Line>
-YF_INLINE Code load_code(const Line& box, Mask mask) {
+YF_INLINE Code load_code(const Line& box, Mask mask, int64_t first = 0) {
   Floats x[4];
-  box.load_batch(0, mask, x);
+  box.load_batch(first, mask, x);
   return {x[0], x[1], x[2], x[3]};
 }
 

@@ -35,12 +35,17 @@ struct V1 : Head {
     };
     if (darknet_layout) {
       return {Views::Layout::kByPart,
-              {part(cells * (classes + per_cell), 4, 4 * per_cell), part(cells * classes, 1, per_cell),
-               part(0, 0, classes)}};
+              {part(cells * (classes + per_cell), box_step(), 4 * per_cell),
+               part(cells * classes, confidence_step(), per_cell), part(0, 0, classes)}};
     }
     const int64_t cell = 5 * per_cell + classes;
-    return {Views::Layout::kByPart, {part(0, 5, cell), part(4, 5, cell), part(5 * per_cell, 0, cell)}};
+    return {Views::Layout::kByPart,
+            {part(0, box_step(), cell), part(4, confidence_step(), cell), part(5 * per_cell, 0, cell)}};
   }
+
+  // The channels from one of a cell's boxes to the next, and from one confidence to the next.
+  YF_SHARED int32_t box_step() const { return darknet_layout ? 4 : 5; }
+  YF_SHARED int32_t confidence_step() const { return darknet_layout ? 1 : 5; }
 
   Scoring scoring(Device&) const { return {Scoring::Rule::kRawProduct}; }
 
