@@ -180,6 +180,17 @@ def without_ties(stock):
     return stock
 
 
+def with_exact_cross_entropy(stock):
+    """In float32, torch's cross-entropy of a logit of -10 is 1% off, and equal logits add those errors up."""
+
+    def exact(logits, targets):
+        return torch.nn.BCEWithLogitsLoss(reduction="none")(logits.double(), targets.double()).to(logits)
+
+    for branch in {getattr(stock, name, stock) for name in ("one2many", "one2one")}:
+        branch.bce = exact
+    return stock
+
+
 def also_ask_ultralytics(model):
     """A list that gets, for each batch that this ``YOLO`` trains on, its number of boxes, its loss, and
     Ultralytics' loss on the same predictions. Call it after ``accelerate``."""
@@ -187,7 +198,7 @@ def also_ask_ultralytics(model):
 
     def start(trainer):
         net = getattr(trainer.model, "module", trainer.model)
-        stock, usual = without_ties(net.init_criterion()), net.loss
+        stock, usual = with_exact_cross_entropy(without_ties(net.init_criterion())), net.loss
 
         def loss(batch):
             preds = net(batch["img"])
