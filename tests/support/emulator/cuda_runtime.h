@@ -57,17 +57,29 @@ struct Warp {
   uint64_t values[2][kWarp];  // by the parity of the generation, since a lane can be one exchange ahead
 };
 
+// Where a fiber, or the scheduler, goes on from.
+using Continuation = void* [5];
+
+#define YF_SWITCHES_STACKS [[gnu::noinline, gnu::no_sanitize("address", "undefined")]] inline
+
+YF_SWITCHES_STACKS void jump(Continuation to) { __builtin_longjmp(to, 1); }
+
+// swapcontext() would make a system call each time, which takes ten times as long.
+YF_SWITCHES_STACKS void switch_to(Continuation to, Continuation from) {
+  if (!__builtin_setjmp(from)) jump(to);
+}
+
 struct Fiber {
-  ucontext_t context;
+  Continuation continuation;
   std::unique_ptr<char[]> stack;
   const Barrier* waits_on;
   unsigned generation;
-  bool done;
+  bool done, can_resume;
 };
 
 inline std::mutex mutex;
 inline std::function<void()> kernel;
-inline ucontext_t scheduler;
+inline Continuation scheduler;
 inline Fiber fibers[kMaxThreads];
 inline Warp warps[kMaxThreads / kWarp];
 inline Barrier block;
@@ -79,7 +91,7 @@ inline void wait(Barrier& barrier) {
   self.generation = barrier.generation;
   ++barrier.arrived;
   barrier.release_if_full();
-  swapcontext(&self.context, &scheduler);
+  switch_to(scheduler, self.continuation);
 }
 
 // Every lane's value. A lane that has returned never arrives, which shows as a deadlock.
@@ -94,11 +106,25 @@ const uint64_t* exchange(unsigned mask, T value) {
   return values;
 }
 
-inline void run_thread() {
-  kernel();
-  fibers[threadIdx.x].done = true;
-  --block.expected;
-  block.release_if_full();
+// A fiber runs its thread of one block after another.
+inline void run_threads() {
+  for (Fiber& self = fibers[threadIdx.x];; switch_to(scheduler, self.continuation)) {
+    kernel();
+    self.done = true;
+    --block.expected;
+    block.release_if_full();
+  }
+}
+
+YF_SWITCHES_STACKS void start(Fiber& fiber) {
+  ucontext_t context;
+  fiber.stack.reset(new char[kStackBytes]);
+  fiber.can_resume = true;
+  getcontext(&context);
+  context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
+  context.uc_link = nullptr;
+  makecontext(&context, run_threads, 0);
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
 // False on a deadlock.
@@ -108,12 +134,7 @@ inline bool run_block() {
   for (unsigned i = 0; i < threads; ++i) {
     Fiber& fiber = fibers[i];
     warps[i / kWarp].barrier = {kWarp};
-    if (!fiber.stack) fiber.stack.reset(new char[kStackBytes]);
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
-    fiber.context.uc_link = &scheduler;
-    makecontext(&fiber.context, run_thread, 0);
-    fiber.context.uc_stack = {};  // or AddressSanitizer clears its record of the stack at every switch
+    fiber.can_resume &= fiber.done;  // or a deadlock has left it inside a kernel
     fiber.waits_on = nullptr;
     fiber.done = false;
   }
@@ -123,7 +144,7 @@ inline bool run_block() {
       threadIdx = backward ? threads - 1 - i : i;
       Fiber& fiber = fibers[threadIdx.x];
       if (fiber.done || (fiber.waits_on && fiber.waits_on->generation == fiber.generation)) continue;
-      swapcontext(&scheduler, &fiber.context);
+      fiber.can_resume ? switch_to(fiber.continuation, scheduler) : start(fiber);
       moved = true;
     }
   }
