@@ -69,6 +69,7 @@ class BuildKernels(build_ext):
         for variant in variants():
             if variant != "cuda":
                 recipe = self.cxx_recipe(variant, ["-O3", *OPENMP, *sources["ISA_FLAGS"][variant]])
+                recipe = cache.precompiling(recipe, sources["STANDARD_HEADERS"])
                 on_cpu[variant] = self.compile(recipe, sources["kernel_sources"]("cpu"))
         if WANTS_CUDA:
             self.build_cuda(bindings)

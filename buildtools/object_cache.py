@@ -45,9 +45,16 @@ class ObjectCache:
     def __init__(self, root: Path) -> None:
         self.root = root
 
-    def compile(self, recipe: Recipe, source: Path) -> Path:
+    def precompiling(self, recipe: Recipe, header: Path) -> Recipe:
+        """A recipe that puts ``header`` ahead of each source. A compiler that cannot use it precompiled
+        parses it."""
+        as_header = recipe._replace(flags=[*recipe.flags, "-x", "c++-header"])
+        folders = self.compile(as_header, header, ".gch").parent, header.parent
+        return recipe._replace(flags=[*(f"-I{f}" for f in folders), "-include", header.name, *recipe.flags])
+
+    def compile(self, recipe: Recipe, source: Path, suffix: str = ".o") -> Path:
         source = source.relative_to(self.root)
-        output = self.root / "build/objects" / recipe.name / f"{source}.o"
+        output = self.root / "build/objects" / recipe.name / f"{source}{suffix}"
         record, dependencies = output.with_suffix(".json"), output.with_suffix(".d")
         # With relative paths, the compiler's list of headers tells the project's from all others.
         flags = [flag.replace(f"{self.root}/", "") for flag in recipe.flags]

@@ -63,6 +63,16 @@ def test_a_failure_holds_the_compilers_words_and_is_not_kept(project, build):
     assert build() == ["user.cpp"]
 
 
+def test_a_precompiled_header_is_used_and_a_damaged_one_is_passed_over(project):
+    cache, recipe = ObjectCache(project), Recipe("test", ["g++"], "version 1", [])
+    recipe = cache.precompiling(recipe, project / "include/inner.h")
+    for name, answer in [("used.cpp", 1), ("parsed.cpp", 2)]:
+        (project / "include/inner.h").write_text("constexpr int kAnswer = 2;\n")
+        (project / name).write_text(f"static_assert(kAnswer == {answer});\n")
+        assert cache.compile(recipe, project / name).exists()
+        (project / "build/objects/test/include/inner.h.gch").write_bytes(b"not a precompiled header")
+
+
 def fake_nvcc(toolkit, release="13.0", codes="sm_75"):
     program = toolkit / "bin/nvcc"
     program.parent.mkdir(parents=True)

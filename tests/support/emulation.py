@@ -23,12 +23,16 @@ SANITIZERS += ["-Og", "--param=asan-instrumentation-with-call-threshold=0"]
 SANITIZERS += ["-fno-sanitize=null,vptr,object-size,pointer-overflow"]
 
 
-def _compile(name, files, flags):
+def _compile(name, files, flags, ahead=()):
     recipe = Recipe(
         f"test-{name}", [CXX], run([CXX, "--version"]), [*sources.CXX_FLAGS, "-fPIC", *flags, "-x", "c++"]
     )
+    cache = ObjectCache(ROOT)
+    if name != "bindings":
+        recipe = cache.precompiling(recipe, sources.STANDARD_HEADERS)
+    recipe = recipe._replace(flags=[*recipe.flags, *ahead])
     with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS", os.cpu_count()))) as pool:
-        return list(pool.map(functools.partial(ObjectCache(ROOT).compile, recipe), files))
+        return list(pool.map(functools.partial(cache.compile, recipe), files))
 
 
 def build(device, sanitize=False):
@@ -38,12 +42,13 @@ def build(device, sanitize=False):
     if sanitize:
         flags += SANITIZERS
     if device == "cpu":
-        flags += [*sources.ISA_FLAGS[native.instruction_sets()[-1]], "-include", "checked_intrinsics.h"]
+        flags += sources.ISA_FLAGS[native.instruction_sets()[-1]]
+    ahead = ["-include", "checked_intrinsics.h"] if device == "cpu" else []
     name = device + "-sanitized" * sanitize
     with _one_worker_at_a_time("bindings"):
         objects = _compile("bindings", sources.binding_sources(), [*sources.include_flags("cpu"), *python])
     with _one_worker_at_a_time(name):
-        objects += _compile(name, sources.kernel_sources(device), flags)
+        objects += _compile(name, sources.kernel_sources(device), flags, ahead)
         output = ROOT / "build" / f"test-{name}.so"
         if not output.exists() or any(path.stat().st_mtime > output.stat().st_mtime for path in objects):
             run([CXX, "-shared", *flags, *objects, "-o", output])

@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 
 CSRC = Path(__file__).parents[2] / "csrc"
+STANDARD_HEADERS = CSRC / "platform/standard.h"
 BUILD_LOG = "not-built.txt"  # lies where a module would, and says why it was not built
 
 # Decisions must round alike everywhere, so no compiler may fuse a multiplication with an addition.
