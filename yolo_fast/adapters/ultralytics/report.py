@@ -35,6 +35,8 @@ class Report:
         )
         # Unless the program has set up logging, only Ultralytics' logger shows a line of this level.
         logger = log if log.isEnabledFor(logging.INFO) else logging.getLogger("ultralytics")
+        if logger is not log and mode == "train":
+            logger.info("")  # ends the line of the progress bar
         logger.info("yolo_fast: %s: replaced %s%s", mode, replaced or "nothing", left and f"; left {left}")
 
 
