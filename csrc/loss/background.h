@@ -63,18 +63,28 @@ struct Background {
         !can_be_wide(line.out.data, line.out.offset + i)) {
       return i;
     }
-    while (i + kWidesAtOnce * Wide::kParts * kLanes <= end) {
-      Wide wides[kWidesAtOnce];
-      load_wides(line.in.data, line.in.offset + i, wides);
-      YF_UNROLL
-      for (Wide& x : wides) {
-        if constexpr (Acc::kForward) acc.add(kTerm, first_lanes(kLanes), weight * sum_of_softplus(x));
-        if constexpr (Acc::kBackward) {
-          for (Floats& part : x.part) part = acc.scaled(kTerm, splat(weight)) * sigmoid(part);
-          store_wide(line.out.data, line.out.offset + i, x);
+    constexpr int kVectors = kWidesAtOnce * Wide::kParts;
+    while (i + kVectors * kLanes <= end) {
+      const int64_t last = min(end, i + SoftplusSum::kMost * kLanes) - kVectors * kLanes;
+      SoftplusSum sum;
+      YF_NO_UNROLL
+      while (i <= last) {
+        Wide wides[kWidesAtOnce];
+        load_wides(line.in.data, line.in.offset + i, wides);
+        YF_UNROLL
+        for (Wide& x : wides) {
+          const WithTails<Wide::kParts> logits([&](int part) { return x.part[part]; });
+          if constexpr (Acc::kForward) sum.add(SoftplusSum(logits));
+          if constexpr (Acc::kBackward) {
+            YF_UNROLL
+            for (int part = 0; part < Wide::kParts; ++part)
+              x.part[part] = acc.scaled(kTerm, splat(weight)) * logits.sigmoid_at(part);
+            store_wide(line.out.data, line.out.offset + i, x);
+          }
+          i += Wide::kParts * kLanes;
         }
-        i += Wide::kParts * kLanes;
       }
+      if constexpr (Acc::kForward) acc.add(kTerm, first_lanes(kLanes), weight * sum.value());
     }
     return i;
   }

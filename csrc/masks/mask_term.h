@@ -88,17 +88,22 @@ struct MaskTerm {
     }
   }
 
+  // Gives the cross-entropy of t inside the crop, and turns t into its derivative d. A caller that uses only
+  // one of them pays only for that.
   template <int kPoints>
-  YF_INLINE static Floats cross_entropy(const Logits<kPoints>& t, const TileMasks& inside) {
+  YF_INLINE static Floats to_errors(Logits<kPoints>& t, const Labels& labels, float weight) {
     Floats sum = splat(0.0f);
     YF_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
-      Floats of_points[kPoints];
+      const WithTails<kPoints> misses([&](int m) { return t[m][v]; });
+      sum += select(labels.inside[v], SoftplusSum(misses).value(), 0.0f);
       YF_UNROLL
-      for (int m = 0; m < kPoints; ++m) of_points[m] = t[m][v];
-      sum += select(inside[v], sum_of_softplus(of_points), 0.0f);
+      for (int m = 0; m < kPoints; ++m) {
+        t[m][v] = select(labels.inside[v],
+                         select(labels.yes[v], -weight, splat(weight)) * misses.sigmoid_at(m), 0.0f);
+      }
     }
-    return sum;
+    return weight * sum;
   }
 
   YF_INLINE Floats value(int32_t image, Tile tile) const {
@@ -108,18 +113,9 @@ struct MaskTerm {
     Labels labels;
     packs.each_touching(image, tile.bounds(), [&](int32_t number) {
       const Work work = prepare(held, number, labels);
-      each_miss(held, work, labels,
-                [&](int32_t, const auto& t) { sum += work.pack.weight * cross_entropy(t, labels.inside); });
+      each_miss(held, work, labels, [&](int32_t, auto& t) { sum += to_errors(t, labels, work.pack.weight); });
     });
     return sum;
-  }
-
-  template <int kPoints>
-  YF_INLINE static void to_errors(Logits<kPoints>& t, const Labels& labels, float weight) {
-    each_logit<kPoints>([&](int m, int v) {
-      t[m][v] =
-          select(labels.inside[v], select(labels.yes[v], -weight, splat(weight)) * sigmoid(t[m][v]), 0.0f);
-    });
   }
 
   // Calls visit(first point, d) for a pack's points.
@@ -148,8 +144,8 @@ struct MaskTerm {
     packs.each_touching(image, tile.bounds(), [&](int32_t number) {
       const Work work = prepare(held, number, labels);
       each_miss(held, work, labels, [&](int32_t first, auto& t) {
-        if constexpr (kWithValue) value += work.pack.weight * cross_entropy(t, labels.inside);
-        to_errors(t, labels, work.pack.weight);
+        const Floats entropy = to_errors(t, labels, work.pack.weight);
+        if constexpr (kWithValue) value += entropy;
         add_to_prototypes(t, work.held + first, labels.inside, sums);
         if constexpr (!kOnGpu) {
           Exchange exchange;
@@ -165,9 +161,11 @@ struct MaskTerm {
 
   // A coefficient that is NaN stays inside its crop.
   template <int kPoints>
-  YF_INLINE static void add_to_prototypes(const Logits<kPoints>& d, const Coefficients* points,
+  YF_INLINE static void add_to_prototypes(const Logits<kPoints>& errors, const Coefficients* points,
                                           const TileMasks& inside, Patch& sums) {
     if (kOnGpu && !own(inside[0], 0)) return;
+    Logits<kPoints> d;  // a copy, which no store can alias, and so stays in registers
+    each_logit<kPoints>([&](int m, int v) { d[m][v] = errors[m][v]; });
     YF_UNROLL_OVER_ARRAY
     for (int p = 0; p < kSlab; ++p) {
       TileFloats sum;

@@ -79,10 +79,15 @@ YF_INLINE F power(F x, float p) {
   return p == 0.0f ? filled<F>(1.0f) : exp(p * log(x));
 }
 
+// `tail` is e^-|z|.
+template <class F>
+YF_INLINE F sigmoid(F z, F tail) {
+  return select(z < 0.0f, tail, 1.0f) / (1.0f + tail);
+}
+
 template <class F>
 YF_INLINE F sigmoid(F z) {
-  const F e = exp(-abs(z));
-  return select(z < 0.0f, e, 1.0f) / (1.0f + e);
+  return sigmoid(z, exp(-abs(z)));
 }
 
 // ln(1 + e^z), whose derivative is sigmoid(z).
@@ -102,22 +107,52 @@ YF_INLINE Floats join_in_tree(Value value, Join join) {
   }
 }
 
-// The sum of a few softplus, with one logarithm: (1 + a)(1 + b) is 1 + (a + b + ab), which keeps small
-// values.
+// A few logits z with their e^-|z|, from which both softplus and sigmoid follow.
 template <int kCount>
-YF_INLINE Floats sum_of_softplus(const Floats (&z)[kCount]) {
-  static_assert(kCount < 16);
-  const Floats excess = join_in_tree<kCount>([&](int i) { return exp(-abs(z[i])); },
-                                             [](Floats a, Floats b) { return multiply_add(a, b, a + b); });
-  const Floats large =
-      join_in_tree<kCount>([&](int i) { return max(z[i], 0.0f); }, [](Floats a, Floats b) { return a + b; });
-  const Ints halvings = (to_bits(1.0f + excess) >> 23) - 127;
-  const Floats scale = from_bits((127 - (halvings & 15)) << 23);  // the mask keeps a NaN's exponent in range
-  const Floats rest = log1p_near_zero(multiply_add(excess, scale, scale - 1.0f));
-  return large + (rest + to_float(halvings) * (kLn2High + kLn2Low));
-}
+struct WithTails {
+  Floats z[kCount], tails[kCount];
 
-YF_INLINE Floats sum_of_softplus(const Wide& z) { return sum_of_softplus(z.part); }
+  template <class LogitAt>
+  YF_INLINE explicit WithTails(LogitAt logit_at) {
+    YF_UNROLL
+    for (int i = 0; i < kCount; ++i) z[i] = logit_at(i), tails[i] = exp(-abs(z[i]));
+  }
+
+  YF_INLINE Floats sigmoid_at(int i) const { return sigmoid(z[i], tails[i]); }
+};
+
+// The sum of up to kMost softplus, with one logarithm: (1 + a)(1 + b) is 1 + (a + b + ab), which keeps small
+// values.
+class SoftplusSum {
+ public:
+  static constexpr int kMost = 63;
+
+  template <int kCount>
+  YF_INLINE explicit SoftplusSum(const WithTails<kCount>& x)
+      : excess_(join_in_tree<kCount>([&](int i) { return x.tails[i]; },
+                                     [](Floats a, Floats b) { return joined(a, b); })),
+        large_(join_in_tree<kCount>([&](int i) { return max(x.z[i], 0.0f); },
+                                    [](Floats a, Floats b) { return a + b; })) {}
+
+  YF_INLINE SoftplusSum() : excess_(splat(0.0f)), large_(splat(0.0f)) {}
+
+  YF_INLINE void add(const SoftplusSum& other) {
+    excess_ = joined(excess_, other.excess_), large_ += other.large_;
+  }
+
+  YF_INLINE Floats value() const {
+    const Ints halvings = (to_bits(1.0f + excess_) >> 23) - 127;
+    // The mask keeps a NaN's exponent in range.
+    const Floats scale = from_bits((127 - (halvings & kMost)) << 23);
+    const Floats rest = log1p_near_zero(multiply_add(excess_, scale, scale - 1.0f));
+    return large_ + (rest + to_float(halvings) * (kLn2High + kLn2Low));
+  }
+
+ private:
+  YF_INLINE static Floats joined(Floats a, Floats b) { return multiply_add(a, b, a + b); }
+
+  Floats excess_, large_;
+};
 
 // atan(y / x)
 template <class F>

@@ -139,6 +139,8 @@ YF_INLINE Floats load(const float* from, Mask mask) {
 #if defined(__AVX512F__)
   return _mm512_maskz_loadu_ps(lane_bits(mask), from);
 #elif defined(__AVX2__)
+  const uint32_t bits = lane_bits(mask);
+  if (__builtin_constant_p(bits) && bits == kAllLanes) return _mm256_loadu_ps(from);
   return _mm256_maskload_ps(from, (__m256i)mask);
 #else
   Floats x{};
