@@ -66,7 +66,7 @@ std::vector<int32_t> in_spatial_order(Device& device, const Outline<float>* outl
     while (end < count && keys[end] >> 32 == keys[begin] >> 32) ++end;
     order_by_position(device, points.data(), keys.data(), begin, end);
   }
-  std::transform(keys.begin(), keys.end(), order.begin(), id_of);
+  std::transform(keys.begin(), keys.end(), order.begin(), [](Key key) { return id_of(key); });
   return order;
 }
 
