@@ -64,7 +64,7 @@ using Continuation = void* [5];
 
 YF_SWITCHES_STACKS void jump(Continuation to) { __builtin_longjmp(to, 1); }
 
-// swapcontext() would make a system call each time, which takes ten times as long.
+// swapcontext() would make a system call at every switch.
 YF_SWITCHES_STACKS void switch_to(Continuation to, Continuation from) {
   if (!__builtin_setjmp(from)) jump(to);
 }
