@@ -13,10 +13,10 @@ struct Needle {
 };
 
 template <class F>
-YF_INLINE Needle<F> needle(const RotatedBox<F>& box) {
-  const Direction<F> width = direction(box.angle);
-  const F w = 0.5f * abs(box.w), h = 0.5f * abs(box.h);
-  const F cos = select(w < h, -width.sin, width.cos), sin = select(w < h, width.cos, width.sin);
+YF_INLINE Needle<F> needle(const RotatedBox<F>& given) {
+  const OrientedBox<F> box = oriented(given);
+  const F w = abs(box.half_w), h = abs(box.half_h);
+  const F cos = select(w < h, -box.sin, box.cos), sin = select(w < h, box.cos, box.sin);
   return {box.x, box.y, abs(cos), select(cos < 0.0f, -sin, sin), max(w, h), min(w, h)};
 }
 
